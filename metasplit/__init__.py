@@ -1,0 +1,11 @@
+"""Few-shot meta-learning with and without the train-validation split.
+
+These names are the public interface, with those in `__all__` of `metasplit.meta`, `metasplit.theory` and
+`metasplit.learn2learn`. Everything else may change between releases.
+"""
+
+from metasplit.api import Run, evaluate, load_run, predict, train
+from metasplit.errors import MetasplitError
+from metasplit.training.prediction import Prediction
+
+__all__ = ["MetasplitError", "Prediction", "Run", "evaluate", "load_run", "predict", "train"]

@@ -1,0 +1,23 @@
+# Later entries win, and the command line wins over all. `schema` is the defaults in metasplit/settings.py.
+defaults:
+  - schema
+  - model: conv4
+  - data: glyphs
+  - method: train-train
+  - optional tuned: ${data}/${method}
+  - experiment: null
+  - _self_
+  - override hydra/job_logging: none
+
+hydra:
+  output_subdir: null
+  job:
+    name: metasplit
+  run:
+    dir: .
+  sweep:
+    dir: ${outside:${out},${data.root}}/.sweeps/${now:%Y-%m-%d_%H-%M-%S}
+    subdir: .
+  help:
+    header: "usage: metasplit train [-m] [key=value ...]"
+    footer: "With -m, a list such as seed=0,1,2 is a sweep."

@@ -1,0 +1,51 @@
+"""The Python interface. Settings are those of the command line, as keywords: nested, or dotted through `**{...}`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from metasplit.composition import compose
+from metasplit.data.episodes import EpisodeSource
+from metasplit.training.prediction import Prediction, classify
+from metasplit.training.rescoring import rescore
+from metasplit.training.run_folder import RunFolder
+from metasplit.training.trainer import run_training
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    path: Path
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The content of `results.json`."""
+        folder = RunFolder(self.path)
+        return folder.read(folder.results)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(*, episodes: EpisodeSource | None = None, **settings: Any) -> Run:
+    """Trains, resumes or finds the run with these settings. `episodes` replaces the data set's own."""
+    return Run(run_training(compose(settings), episodes))
+
+
+def load_run(path: str | Path) -> Run:
+    folder = RunFolder(path)
+    folder.load_best("run")
+    return Run(folder.path)
+
+
+def evaluate(
+    run: Run | str | Path, *, split: str = "test", episodes: EpisodeSource | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Scores the run's best weights again. The scores are under `split`, and their file under "path"."""
+    return rescore(RunFolder(Path(run)), split, settings, episodes)
+
+
+def predict(run: Run | str | Path, support: str | Path, query: str | Path, **settings: Any) -> list[Prediction]:
+    """Adapts on `support`, which has a folder of images for each class, and labels each image in `query`."""
+    return classify(RunFolder(Path(run)), Path(support).expanduser(), Path(query).expanduser(), settings)

@@ -1,0 +1,1 @@
+"""Settings in, one call into the package, and output out. Hydra stops here."""

@@ -1,0 +1,41 @@
+"""Smooths two edges of Hydra's command line: paths that its grammar refuses, and errors written for programmers."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import MissingConfigException, OverrideParseException
+
+from metasplit.commands.arguments import PATH_KEYS, is_quoted
+from metasplit.schema import keys, suggestion
+from metasplit.settings import Settings
+
+
+def quote_paths(arguments: Sequence[str]) -> list[str]:
+    """In a sweep, a comma still separates values, unless the path exists as typed."""
+    sweep = bool({"-m", "--multirun"} & set(arguments))
+    quoted = []
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if key in PATH_KEYS and text not in ("", "null") and not is_quoted(text):
+            parts = text.split(",") if sweep and not Path(text).exists() else [text]
+            argument = f"{key}=" + ",".join(QuotedString(part, Quote.single).with_quotes() for part in parts)
+        # A module's arguments are the user's own, so they need no "+".
+        quoted.append("++" + argument if key.startswith("model.args.") else argument)
+    return quoted
+
+
+def explain(error: Exception) -> str:
+    message = str(error).strip()
+    if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith("hydra/"):
+        return f"{message.splitlines()[0]}. Its plugin may be missing: install the extra joblib, slurm or optuna."
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"There is no {'='.join(str(error.missing_cfg_file).rsplit('/', 1))}. Choose from {', '.join(error.options)}."
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read {error.override!r}. Write key=value, and quote a value with special characters: key='\"value\"'."
+    if match := re.match(r"Could not override '([^']+)'", message):
+        return f"There is no setting {match[1]}.{suggestion(match[1], [*keys(Settings), 'method', 'data', 'model', 'experiment'])}"
+    if match := re.match(r"Ambiguous value for argument '(.+)'", message):
+        return f"{match[1]} lists several values. Add -m to sweep over them."
+    return message.splitlines()[0].rpartition("MetasplitError raised while resolving interpolation: ")[2]

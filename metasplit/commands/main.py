@@ -1,0 +1,37 @@
+"""`metasplit <command>`, which the files in `scripts/` also call."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from metasplit.commands.output import show_progress_messages
+from metasplit.errors import MetasplitError
+
+COMMANDS = {
+    "train": "train one run, or a sweep with -m",
+    "evaluate": "score a finished run again",
+    "predict": "classify your own images",
+    "prepare_data": "convert, check or download a data set",
+    "report": "compare finished runs",
+    "simulate": "plot the linear theory",
+    "benchmark": "time the meta-step",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    usage = "usage: metasplit <command> [key=value ...]\n" + "".join(f"\n  {c:<14}{text}" for c, text in COMMANDS.items())
+    if name in ("-h", "--help"):
+        print(usage)
+        return
+    if name.replace("-", "_") not in COMMANDS:
+        sys.exit(f"error: There is no command {name!r}.\n{usage}")
+    show_progress_messages()
+    try:
+        importlib.import_module(f"metasplit.commands.{name.replace('-', '_')}").main(rest)
+    except MetasplitError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}. Check the path, its permissions and the free space.")
+    except KeyboardInterrupt:
+        sys.exit(130)

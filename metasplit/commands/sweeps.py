@@ -1,0 +1,55 @@
+"""What the jobs of a sweep share: the GPUs of one machine, and a folder of failures."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from metasplit.settings import Settings
+from metasplit.training.identity import short_hash
+
+
+class JobFailed(Exception):
+    """The job has logged its cause. Hydra raises this once the other jobs are done."""
+
+
+def failure_log(out: Path, command: str) -> Path:
+    return out.expanduser() / "failed" / f"{short_hash(command)}.txt"
+
+
+def parallel_jobs() -> int:
+    return torch.cuda.device_count() or torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def on_free_gpu(settings: Settings, context: Any) -> Iterator[Settings]:
+    """Under joblib, holds a GPU that no other job of the sweep has. Slurm hands out GPUs itself."""
+    gpus = torch.cuda.device_count()
+    if "joblib" not in context.launcher._target_ or settings.device not in ("auto", "cuda") or not gpus:
+        yield settings
+        return
+    with claim(Path(context.sweep.dir), gpus) as index:
+        try:
+            yield replace(settings, device=f"cuda:{index}")
+        finally:
+            torch.cuda.empty_cache()  # this process's next job may get another GPU
+
+
+@contextlib.contextmanager
+def claim(folder: Path, count: int) -> Iterator[int]:
+    """Waits for one of `count` numbers that no one else holds."""
+    while True:
+        for index in range(count):
+            try:
+                held = FileLock(folder / f"gpu{index}.lock").acquire(timeout=0)
+            except Timeout:
+                continue
+            with held:
+                yield index
+            return
+        time.sleep(0.5)

@@ -1,0 +1,100 @@
+"""Trains one run, or with -m a sweep. Hydra composes the settings from `configs/` and the command line."""
+
+import logging
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from metasplit.api import Run
+from metasplit.commands.hydra_arguments import explain, quote_paths
+from metasplit.commands.output import show_progress_messages
+from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
+from metasplit.composition import CONFIGS
+from metasplit.errors import MetasplitError
+from metasplit.files import refuse_inside, write_atomically
+from metasplit.schema import build
+from metasplit.settings import Settings
+from metasplit.training.evaluation import format_score
+from metasplit.training.trainer import run_training
+
+logger = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> None:
+    register()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
+    sys.argv = [sys.argv[0], *quote_paths(arguments)]
+    try:
+        hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
+    except JobFailed as error:
+        raise MetasplitError(f"Not every job of the sweep succeeded. The causes are in {error}") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        raise MetasplitError(explain(error)) from None
+
+
+def register() -> None:
+    ConfigStore.instance().store("schema", asdict(Settings()))
+    OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
+    OmegaConf.register_new_resolver("outside", _outside, replace=True)
+
+
+def job(config: DictConfig) -> float:
+    """Returns the validation score for a sweeper to maximise: the accuracy or, without classes, minus the loss."""
+    show_progress_messages()  # a launcher's process has not been through `main`
+    context = HydraConfig.get()
+    if context.mode != RunMode.MULTIRUN:
+        return _train(settings_of(config))
+    command = shlex.join(context.overrides.task)
+    log = failure_log(Path(str(config.out)), command)
+    try:
+        with on_free_gpu(settings_of(config), context) as settings:
+            score = _train(settings)
+    except Exception as error:
+        cause = str(error) if isinstance(error, MetasplitError) else traceback.format_exc()
+        print(f"error: {command}: {cause}", file=sys.stderr)
+        write_atomically(log, f"{command}\n{cause}\n".encode(errors="replace"))
+        raise JobFailed(log.parent) from None
+    log.unlink(missing_ok=True)
+    return score
+
+
+def settings_of(config: DictConfig) -> Settings:
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return build(Settings, values)
+
+
+def _train(settings: Settings) -> float:
+    run = Run(run_training(settings))
+    results = run.results
+    for warning in results["warnings"]:
+        logger.warning(warning)
+    lines = []
+    if results["data"] == "glyphs":
+        lines.append("This is the starter set (generated glyphs), not a benchmark. For one, set data= and data.root=.")
+    if results["data_details"].get("standard") is False:
+        lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
+    lines.append(f"val:  {format_score(results['val'])} (the best checkpoint, step {results['best_step']})")
+    if results["test"]:
+        lines.append(f"test: {format_score(results['test'])} ({results['batch_norm']}, 95% interval)")
+    lines += [f"run:  {run.path}", f"view: tensorboard --logdir {shlex.quote(str(run.path.parent))}"]
+    logger.info("\n".join(lines))
+    return -results["val"]["loss"] if results["val"]["accuracy"] is None else results["val"]["accuracy"]
+
+
+def _outside(out: str, root: str | None) -> str:
+    """Hydra writes its record of a sweep before any job can check where."""
+    refuse_inside("out", out, root)
+    return str(Path(out).expanduser())

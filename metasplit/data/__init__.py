@@ -1,0 +1,1 @@
+"""Files become a uint8 store, and a store becomes episodes."""

@@ -1,0 +1,59 @@
+"""Episodes: each is a pure function of a seed, a split and an index."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metasplit.data.store import SPLITS
+
+
+class Batch(NamedTuple):
+    """Tasks on the leading axis. Within a task, examples come in rounds of one from each class."""
+
+    inputs: Tensor
+    targets: Tensor
+
+
+class Shape(NamedTuple):
+    way: int
+    per_class: int
+
+
+class EpisodeSource(ABC):
+    fingerprint: str
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+
+    def move_to(self, device: torch.device) -> None:
+        """From now on, `draw` returns tensors on `device`."""
+        self.device = device
+
+    @abstractmethod
+    def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
+        """Safe to call from several threads."""
+
+    @abstractmethod
+    def capacity(self, split: str) -> tuple[Shape, str]:
+        """The largest episode that a split can always give, and the name of the class that limits it."""
+
+    def describe(self) -> dict[str, Any]:
+        """What `results.json` records about the data."""
+        return {}
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        # From pinned memory the copy is queued, so the host goes on to the next episodes while the GPU works.
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+
+def episode_generator(split: str, seed: int, index: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(SPLITS.index(split), index)))
+
+
+def round_robin_labels(tasks: int, shape: Shape, device: torch.device) -> Tensor:
+    return torch.arange(shape.way, device=device).repeat(tasks, shape.per_class)

@@ -1,0 +1,43 @@
+"""The starter set: invented characters, each a few pen strokes, drawn by an unsteady hand over a stray mark."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from metasplit.data.images import ImageShape, conform
+from metasplit.data.store import SplitImages
+
+VERSION = 1  # raise it with any change to the drawing, so that cached stores are made again
+CLASSES = {"train": 240, "val": 60, "test": 60}
+DRAWINGS = 20
+STROKES = 3
+CANVAS = 64
+
+_ALONG = np.linspace(0, 1, 9)[:, None]
+_BEZIER = np.hstack([(1 - _ALONG) ** 2, 2 * _ALONG * (1 - _ALONG), _ALONG**2])
+
+
+def glyph_splits(seed: int, shape: ImageShape) -> Iterator[SplitImages]:
+    for number, (split, count) in enumerate(CLASSES.items()):
+        names = [f"{split}-{index:03}" for index in range(count)]
+        yield SplitImages(split, dict.fromkeys(names, DRAWINGS), _drawings(names, [seed, number], shape))
+
+
+def _drawings(names: list[str], seed: list[int], shape: ImageShape) -> Iterator[tuple[str, np.ndarray]]:
+    rng = np.random.default_rng(seed)
+    for name in names:
+        strokes = rng.uniform(-0.36, 0.36, (STROKES, 3, 2))
+        for index in range(DRAWINGS):
+            yield f"{name}/{index}", conform(_draw(strokes, rng), shape)
+
+
+def _draw(strokes: np.ndarray, rng: np.random.Generator) -> Image.Image:
+    slant = np.eye(2) + rng.normal(0, 0.1, (2, 2))
+    written = (strokes + rng.normal(0, 0.025, strokes.shape)) @ slant + rng.uniform(-0.1, 0.1, 2)
+    stray = rng.uniform(-0.4, 0.4, 2) + rng.uniform(-0.15, 0.15, (3, 2))
+    image = Image.new("L", (CANVAS, CANVAS))
+    pen, width = ImageDraw.Draw(image), int(rng.integers(2, 5))
+    for controls in [*written, stray]:
+        pen.line(((_BEZIER @ controls + 0.5) * CANVAS).ravel().tolist(), fill=255, width=width)
+    return image

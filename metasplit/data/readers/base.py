@@ -1,0 +1,111 @@
+"""What every reader shares. A reader is a function from a `Request` to a `Found`, or to None if the form is not its."""
+
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metasplit.data.images import ImageShape, decode, in_parallel, is_hidden, is_image
+from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
+from metasplit.errors import MetasplitError
+from metasplit.settings import DataSettings
+
+SPELLINGS = {
+    "train": ("train", "meta-train", "meta_train", "training"),
+    "val": ("val", "validation", "meta-val", "meta_val", "valid"),
+    "test": ("test", "meta-test", "meta_test", "testing"),
+}
+ClassFiles = dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    root: Path
+    settings: DataSettings
+
+    @property
+    def shape(self) -> ImageShape:
+        return ImageShape(self.settings.size, self.settings.channels)
+
+
+@dataclass(frozen=True)
+class Found:
+    form: str
+    files: Sequence[str | Path]
+    """The store is made again when one of these changes, or when `layout` does."""
+    splits: Callable[[], Iterable[SplitImages]]
+    layout: object = None
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    """What is in a folder, hidden names aside, sorted by name."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted((entry for entry in found if not is_hidden(entry.name)), key=lambda e: normalised(e.name))
+    except OSError as error:
+        raise MetasplitError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def normalised(name: str) -> str:
+    """macOS stores an accented letter as two code points, and others as one."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def subfolders(folder: str | Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
+
+
+def images_under(folder: str | Path) -> list[str]:
+    """The images in a folder and below it."""
+    found = []
+    for entry in entries(folder):
+        if entry.is_dir():
+            found += images_under(entry.path)
+        elif is_image(entry.name):
+            found.append(entry.path)
+    return found
+
+
+def class_folders(folder: Path) -> ClassFiles:
+    classes = {normalised(path.name): images_under(path) for path in subfolders(folder)}
+    for name, files in classes.items():
+        if not files:
+            raise MetasplitError(f"The class folder {folder / name} holds no images. Fill or remove it.")
+    return classes
+
+
+def find_splits(folder: Path, *patterns: str) -> dict[str, Path] | None:
+    """The three paths that match a pattern such as "{}.csv", in any letter case. Only some of them is an error."""
+    present = {entry.name.lower(): Path(entry.path) for entry in entries(folder)} if folder.is_dir() else {}
+    found = {}
+    for split in SPLITS:
+        names = [pattern.format(spelling).lower() for pattern in patterns for spelling in SPELLINGS[split]]
+        matches = [present[name] for name in names if name in present]
+        if len({match.resolve() for match in matches}) > 1:
+            raise MetasplitError(f"Both {matches[0]} and {matches[1].name} could be the {split} split. Keep one.")
+        if matches:
+            found[split] = matches[0]
+    if found and len(found) < len(SPLITS):
+        missing = " and ".join(patterns[0].format(split) for split in SPLITS if split not in found)
+        raise MetasplitError(f"{folder} has {next(iter(found.values())).name} but not {missing}. All three splits are needed.")
+    return found or None
+
+
+def from_files(form: str, splits: Mapping[str, ClassFiles], request: Request, where: object = None) -> Found:
+    """For any form that comes down to image files, each class's in the order given."""
+    where = where or request.root
+    refuse_shared_classes(splits, where)
+    for split, classes in splits.items():
+        if not classes:
+            raise MetasplitError(f"The {split} split of {where} has no classes. Each split needs some.")
+    ordered = {split: dict(sorted(splits[split].items())) for split in SPLITS}
+    files = {split: [file for members in ordered[split].values() for file in members] for split in SPLITS}
+    sizes = {split: {name: len(members) for name, members in ordered[split].items()} for split in SPLITS}
+
+    def read() -> Iterator[SplitImages]:
+        for split in SPLITS:
+            pixels = in_parallel(lambda file: decode(file, request.shape), files[split])
+            yield SplitImages(split, sizes[split], zip(files[split], pixels, strict=True))
+
+    return Found(form, [file for split in SPLITS for file in files[split]], read, sizes)

@@ -1,0 +1,101 @@
+"""Reads the published pickles without letting them run code.
+
+Nothing that a pickle names is ever called, NumPy included. Each allowed name maps to an inert stand-in.
+"""
+
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metasplit.errors import MetasplitError
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: object) -> None:
+        self.value = np.dtype(str(code))
+        if self.value.kind not in "biufSU":
+            raise ValueError(f"it holds an array of type {self.value}")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.value = self.value.newbyteorder(state[1])
+        if self.value.kind in "SU" and self.value.itemsize != state[5]:
+            raise ValueError("a text array has the wrong width")
+
+
+class PickledArray:
+    """Becomes an array through `np.asarray`. Until then its bytes exist once, however the pickle spelt them."""
+
+    __slots__ = ("_content", "_dtype", "_order", "_shape")
+
+    def __init__(self, content: Any = b"", dtype: Any = None, shape: Any = (), order: str = "C") -> None:
+        self._content, self._dtype, self._shape, self._order = content, dtype, shape, order
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, self._shape, self._dtype, fortran, self._content = state
+        self._order = "F" if fortran else "C"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        content = self._content.encode("latin1") if isinstance(self._content, str) else self._content
+        order: Any = self._order
+        return np.asarray(np.frombuffer(content, self._dtype.value).reshape(self._shape, order=order), dtype)
+
+
+def _keep_as_text(text: str, encoding: str) -> str:
+    """Python 3 writes bytes under protocol 2 as encode(text, "latin1"). A second copy would double the memory."""
+    if encoding not in ("latin1", "latin-1"):
+        raise ValueError(f"it asks for the codec {encoding!r}")
+    return text
+
+
+_STAND_INS = {
+    "numpy.ndarray": None,
+    "numpy.dtype": _Dtype,
+    "numpy.core.multiarray._reconstruct": lambda *_: PickledArray(),
+    "numpy.core.multiarray.scalar": lambda dtype, content: np.asarray(PickledArray(content, dtype)).item(),
+    "numpy.core.numeric._frombuffer": PickledArray,
+    "_codecs.encode": _keep_as_text,
+    "collections.OrderedDict": OrderedDict,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = f"{module}.{name}".replace("numpy._core", "numpy.core")
+        if key not in _STAND_INS:
+            raise ValueError(f"it asks for {module}.{name}, which is not plain data and could run code")
+        stand_in: Any = _STAND_INS[key]
+        # A fresh wrapper, because a pickle can set attributes on whatever it is handed.
+        return lambda *arguments: stand_in(*arguments)
+
+
+def load_pickle(path: Path) -> Any:
+    refuse_failed_download(path)
+    try:
+        with path.open("rb") as file:
+            content = _Unpickler(file, encoding="latin1").load()
+    except (EOFError, pickle.UnpicklingError) as error:
+        raise MetasplitError(f"{path} is cut short or is not a pickle ({error}). Download it again.") from error
+    except Exception as error:
+        raise MetasplitError(f"Refused {path}: {error or type(error).__name__}. Get the published file again.") from error
+    return {text(key): value for key, value in content.items()} if isinstance(content, dict) else content
+
+
+def refuse_failed_download(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(256)
+    except OSError as error:
+        raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if not start:
+        raise MetasplitError(f"{path} is empty. Download it again.")
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        raise MetasplitError(f"{path} is a web page, not data: its download failed. Download it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise MetasplitError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
+
+
+def text(name: object) -> str:
+    return name.decode("latin1") if isinstance(name, bytes) else str(name)

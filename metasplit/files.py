@@ -1,0 +1,91 @@
+"""Writing that a crash or a full disk cannot leave half done."""
+
+import contextlib
+import csv
+import io
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from metasplit.errors import MetasplitError
+
+logger = logging.getLogger(__name__)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, (json.dumps(content, indent=2, allow_nan=False) + "\n").encode())
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell for cell in row]
+        for row in rows
+    )
+    return text.getvalue()
+
+
+def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MetasplitError(f"Cannot read {path} ({error}). Restore it, or delete it to have it made again.") from error
+    check_version(path, content, newest)
+    return content
+
+
+def check_version(path: Path, content: Any, newest: int) -> None:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise MetasplitError(f"{path} has no format_version, so metasplit did not write it. Check the path.")
+    if version > newest:
+        raise MetasplitError(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade metasplit.")
+
+
+def unwritable(path: Path, error: OSError) -> MetasplitError:
+    return MetasplitError(f"Cannot write {path}: {error.strerror or error}. Free some space, or choose another folder.")
+
+
+def refuse_inside(key: str, path: str | Path, folder: str | Path | None) -> None:
+    if folder is not None and Path(path).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
+        raise MetasplitError(f"{key}={path} lies inside your data at {folder}, which is never written to. Set {key} elsewhere.")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for any other process that holds `path`. A lock ends with its process, however that dies."""
+    lock = FileLock(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.info("Waiting for another job that holds %s", path)
+        lock.acquire()
+    except OSError as error:
+        raise unwritable(path.parent, error) from error
+    try:
+        yield
+    finally:
+        lock.release()

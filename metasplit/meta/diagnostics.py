@@ -1,0 +1,25 @@
+"""Measures whether the inner loop did what the rule assumes."""
+
+import torch
+from torch import Tensor
+
+from metasplit.meta.inner import penalised
+from metasplit.meta.rules import relative_norm
+from metasplit.meta.task import Outcome, Task
+
+RISE_TOLERANCE = 0.01  # of the starting objective; rounding alone moves a converged loop up and down
+
+
+def diagnose_inner_loop(task: Task, w0: Tensor, outcome: Outcome) -> dict[str, Tensor]:
+    """Costs two full-batch gradients, so it runs on logged steps only."""
+    mask = 1 if task.adapted is None else task.adapted
+    first_loss, first_gradient = task.inner.loss_and_gradient(w0)
+    loss, gradient = task.inner.loss_and_gradient(outcome.weights)
+    displacement = outcome.weights - w0
+    lowest = first_loss if outcome.lowest is None else torch.minimum(outcome.lowest, first_loss)
+    fell = penalised(loss, displacement, task.lam) <= lowest + RISE_TOLERANCE * first_loss
+    return {
+        "inner_loss": loss,
+        "stationarity": relative_norm(mask * gradient + task.lam * displacement, mask * first_gradient),
+        "inner_rose": (~fell).to(w0.dtype),
+    }

@@ -1,0 +1,55 @@
+"""The inner loop: approximately argmin L(w) + (λ/2)·‖w − w0‖²."""
+
+import torch
+from torch import Tensor
+
+from metasplit.meta.task import Objective, Task
+
+ADAM_DECAY, ADAM_EPSILON = 0.999, 1e-8
+
+
+def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor, Tensor | None]:
+    """The adapted weights and, for a full batch, the lowest objective met before the last step.
+
+    With `differentiable`, the weights keep their graph back to w0, and the safeguard is off.
+    """
+    loop, lam = task.loop, task.lam
+    full_batch = loop.batch is None or loop.batch >= task.inner.size
+    guarded = loop.safeguard and full_batch and not differentiable
+    weights, lowest = w0, None
+    previous: tuple[Tensor, Tensor] | None = None
+    second_moment = torch.zeros_like(w0) if loop.optimizer == "adam" else None
+    for step in range(loop.steps):
+        batch = task.inner if full_batch or not loop.batch else task.inner.window(step * loop.batch, loop.batch)
+        loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
+        if task.adapted is not None:
+            gradient = gradient * task.adapted
+        displacement = weights - w0
+        if full_batch:
+            value = penalised(loss, displacement, lam).detach()
+            lowest = value if lowest is None else torch.minimum(lowest, value)
+        pull = torch.add(gradient, displacement, alpha=lam)
+        if second_moment is not None:
+            second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
+            weights = weights - loop.lr * pull / ((second_moment / (1 - ADAM_DECAY ** (step + 1))).sqrt() + ADAM_EPSILON)
+            continue
+        rate = _capped_rate(loop.lr, weights - previous[0], gradient - previous[1]) if previous and guarded else loop.lr
+        previous = weights, gradient
+        # Equal to (w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ.
+        weights = weights - rate / (1 + rate * lam) * pull
+    return weights, lowest
+
+
+def penalised(loss: Tensor, displacement: Tensor, lam: float) -> Tensor:
+    return loss + lam / 2 * displacement.square().sum(1)
+
+
+def _with_graph(batch: Objective, weights: Tensor) -> tuple[Tensor, Tensor]:
+    loss = batch.loss(weights)
+    return loss, torch.autograd.grad(loss.sum(), weights, create_graph=True)[0]
+
+
+def _capped_rate(rate: float, moved: Tensor, gradient_change: Tensor) -> Tensor:
+    """No more than the inverse of the curvature that the last step met."""
+    distance, change = moved.norm(dim=1, keepdim=True), gradient_change.norm(dim=1, keepdim=True)
+    return torch.where(rate * change > distance, distance / change, rate)

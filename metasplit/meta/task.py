@@ -1,0 +1,55 @@
+"""What a gradient rule receives and returns."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from metasplit.settings import InnerSettings, SolverSettings
+
+
+class Objective(Protocol):
+    """The mean loss on one batch of examples, for each task."""
+
+    @property
+    def size(self) -> int:
+        """Examples in each task."""
+
+    def outputs(self, weights: Tensor) -> Tensor: ...
+
+    def loss_of(self, outputs: Tensor) -> Tensor: ...
+
+    def loss(self, weights: Tensor) -> Tensor:
+        """(tasks,), and twice differentiable."""
+
+    def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Faster than differentiating `loss`, and not differentiable."""
+
+    def window(self, start: int, count: int) -> "Objective":
+        """The objective of `count` consecutive examples, wrapping round, as a batch of their own."""
+
+    def precise(self) -> "Objective":
+        """The same objective without reduced-precision activations."""
+
+
+@dataclass(frozen=True)
+class Task:
+    inner: Objective
+    outer: Objective
+    lam: float
+    loop: InnerSettings
+    solver: SolverSettings = field(default_factory=SolverSettings)
+    adapted: Tensor | None = None
+    """1 for each weight that the inner loop moves and 0 for a shared one; None if all adapt."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    gradient: Tensor
+    """The outer gradient for w0, for each task."""
+    weights: Tensor
+    """Where the inner loop ended."""
+    lowest: Tensor | None = None
+    """The lowest inner objective before the last step, where the loop computed it."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """Anything to log, each of shape (tasks,)."""

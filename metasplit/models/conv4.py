@@ -1,0 +1,93 @@
+"""The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from metasplit.models.base import Model, Weights
+from metasplit.models.kernels.autograd import Conv, PoolWithMoments
+from metasplit.models.kernels.native import NativeKernels
+from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.plain_conv4 import BLOCKS, EPSILON, plain_conv4
+
+Statistics = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class PreparedImages:
+    pixels: Tensor  # (images, tasks·channels, rows, columns), channels last
+    patch_mean: Tensor
+    patch_covariance: Tensor
+
+
+class Conv4(Model):
+    head = ("head.weight", "head.bias")
+
+    def __init__(
+        self, filters: int, channels: int, size: int, dtype: torch.dtype, kernels: PortableKernels | None = None
+    ) -> None:
+        """`dtype` is that of the activations; weights and statistics are never narrower than float32."""
+        self._shape = filters, channels, size
+        self._dtype = dtype
+        self._kernels = kernels or PortableKernels()
+
+    def initial_weights(self, way: int, seed: int) -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            weights = plain_conv4(way, *self._shape).state_dict()
+        return {name: torch.zeros_like(value) if name in self.head else value for name, value in weights.items()}
+
+    def prepare(self, inputs: Tensor, precise: bool = False) -> PreparedImages:
+        """`inputs` is uint8, (tasks, images, rows, columns, channels)."""
+        images = inputs.to(torch.promote_types(self._dtype, torch.float32)).div_(255)
+        pixels = images.permute(1, 2, 3, 0, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+        return PreparedImages(pixels if precise else pixels.to(self._dtype), *self._kernels.patch_moments(images))
+
+    def forward(self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None) -> Tensor:
+        if statistics_from is None:
+            features, _ = self._features(weights, batch, batch, None)
+        else:
+            _, statistics = self._features(weights, statistics_from, statistics_from, None)
+            features, _ = self._features(weights, batch, statistics_from, statistics)
+        head = weights["head.weight"]
+        features = features.reshape(len(features), len(head), -1).transpose(0, 1).to(head.dtype)
+        return torch.baddbmm(weights["head.bias"][:, None], features, head.mT)
+
+    def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+        if not isinstance(self._kernels, NativeKernels):
+            return None
+        filters, channels, size = self._shape
+        body = filters * (9 * (channels + (BLOCKS - 1) * filters) + 2 * BLOCKS)
+        way = (vector.shape[1] - body) // (filters * (size // 2**BLOCKS) ** 2 + 1)
+        moments = batch.patch_mean, batch.patch_covariance
+        return self._kernels.loss_and_gradient(vector, batch.pixels, *moments, targets, way)
+
+    def _features(
+        self, weights: Weights, batch: PreparedImages, moments: PreparedImages, given: Statistics | None
+    ) -> tuple[Tensor, Statistics]:
+        x = self._kernels.stem(batch.pixels, *_fold_first_block(weights, moments))
+        used: Statistics = []
+        for index, block in enumerate(range(2, BLOCKS + 1)):
+            gamma, beta = weights[f"norm{block}.weight"].flatten(), weights[f"norm{block}.bias"].flatten()
+            # Pooling commutes with a positive scale, so the sign of γ moves into the filter.
+            sign = torch.ones_like(gamma).copysign_(gamma.detach())
+            weight = weights[f"conv{block}.weight"].flatten(0, 1) * sign[:, None, None, None]
+            z = Conv.apply(self._kernels, x, weight.to(x.dtype))
+            pooled, mean, variance = PoolWithMoments.apply(self._kernels, z)
+            if given is not None:
+                mean, variance = given[index]
+            used.append((mean, variance))
+            scale = gamma * sign * (variance + EPSILON).rsqrt()
+            shift = beta - mean * scale
+            x = torch.addcmul(shift.to(x.dtype).view(-1, 1, 1), pooled, scale.to(x.dtype).view(-1, 1, 1)).relu_()
+        return x, used
+
+
+def _fold_first_block(weights: Weights, moments: PreparedImages) -> tuple[Tensor, Tensor]:
+    """Taps and bias that include the first batch norm, whose statistics are W·m and diag(W·C·Wᵀ)."""
+    taps = weights["conv1.weight"].permute(0, 1, 3, 4, 2).flatten(2)
+    variance = (taps.bmm(moments.patch_covariance) * taps).sum(-1).clamp_min(0)
+    taps = taps * (weights["norm1.weight"] * (variance + EPSILON).rsqrt())[..., None]
+    bias = weights["norm1.bias"] - (taps * moments.patch_mean[:, None]).sum(-1)
+    return taps.flatten(0, 1), bias.flatten()

@@ -1,0 +1,152 @@
+"""Conv-4's primitives in C, for one task on one CPU core. They are compiled for this CPU once in each process."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from metasplit.errors import MetasplitError
+from metasplit.models.kernels.autograd import Stem
+from metasplit.models.kernels.portable import PortableKernels
+
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+
+def native_supports(filters: int, size: int, dtype: torch.dtype) -> bool:
+    """Filters must fill whole vectors, and the buffers that depend on the shape live on a thread's stack."""
+    return filters % 16 == 0 and filters <= 128 and size <= 256 and dtype in C_TYPES
+
+
+class NativeKernels(PortableKernels):
+    """The same operations as `PortableKernels`, for a single task."""
+
+    def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
+        self._library = _compile(filters, channels, C_TYPES[dtype])
+        self._filters, self._taps, self._dtype = filters, 9 * channels + 1, dtype
+        self._patch = -(-self._taps // 16) * 16
+        self._thread = threading.local()
+
+    def conv(self, x: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
+        y = self._empty(*_size(x))
+        self._call("conv", _dense(x), weight.contiguous(), y, self._scratch(), *_size(x), transposed)
+        return y
+
+    def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return self.conv(grad, weight, transposed=True)
+
+    def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
+        result = x.new_empty(self._filters, self._filters, 3, 3)
+        self._call("conv_weight_grad", _dense(x), _dense(grad), result, self._scratch(), *_size(x))
+        return result
+
+    def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        pooled, choice, sums = self._pool(z, z, None)
+        mean, square = sums / (z.numel() // self._filters)
+        return pooled, choice, mean.to(z.dtype), (square - mean * mean).clamp_min_(0).to(z.dtype)
+
+    def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
+        result = self._empty(*_size(z))
+        self._call(
+            "unpool", _dense(pooled), choice, shift.contiguous(), scale.contiguous(), _dense(z), result, *_size(z)
+        )
+        return result
+
+    def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        picked, _, sums = self._pool(grad, z, choice)
+        shift_grad, scale_grad = sums.to(z.dtype)
+        return picked, shift_grad, scale_grad
+
+    def patch_moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        if len(images) != 1 or images.dtype != self._dtype or not images.is_cpu:
+            raise ValueError(f"these kernels take one task of {self._dtype} on the CPU")
+        sums = torch.zeros(self._patch, self._patch, dtype=torch.float64)
+        self._call("patch_moments", images.contiguous(), sums, *images.shape[1:4])
+        last = self._taps - 1
+        upper = sums[:last, :last].triu() / sums[last, last]
+        mean = sums[:last, last] / sums[last, last]
+        covariance = upper + upper.triu(1).T - mean.outer(mean)
+        return mean[None].to(self._dtype), covariance[None].to(self._dtype)
+
+    def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        return Stem.apply(self, x, torch.cat([taps, bias[:, None]], dim=1), None)
+
+    def fused_stem(self, x: Tensor, weight: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
+        features, winners = self._pooled_pair(x, choice)
+        self._call("stem", _dense(x), weight.T.contiguous(), features, winners, *_size(x), choice is None)
+        return features, winners
+
+    def fused_stem_weight_grad(self, x: Tensor, grad: Tensor, choice: Tensor) -> Tensor:
+        result = x.new_zeros(self._filters, self._patch)
+        self._call("stem_weight_grad", _dense(x), _dense(grad), choice, result, *_size(x))
+        return result[:, : self._taps].contiguous()
+
+    def loss_and_gradient(
+        self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor, labels: Tensor, way: int
+    ) -> tuple[Tensor, Tensor]:
+        """The whole network's mean cross-entropy and its gradient, for weights of shape (1, size)."""
+        images, side, _ = _size(x)
+        loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
+        memory = self._buffer("maps", 3 * images * side * side * self._filters // 2 * self._dtype.itemsize)
+        inputs = weights.contiguous(), _dense(x), patch_mean, patch_covariance, labels.contiguous()
+        self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
+        return loss, gradient
+
+    def _pool(self, values: Tensor, z: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        pooled, winners = self._pooled_pair(z, choice)
+        sums = torch.zeros(2, self._filters, dtype=torch.float64)
+        self._call("pool", _dense(values), _dense(z), pooled, winners, sums, *_size(z), choice is None)
+        return pooled, winners, sums
+
+    def _pooled_pair(self, x: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
+        images, height, width = _size(x)
+        pooled = self._empty(images, height // 2, width // 2)
+        return pooled, torch.empty_like(pooled, dtype=torch.int32) if choice is None else choice
+
+    def _empty(self, images: int, height: int, width: int) -> Tensor:
+        return torch.empty(images, self._filters, height, width, dtype=self._dtype, memory_format=torch.channels_last)
+
+    def _scratch(self) -> Tensor:
+        return self._buffer("scratch", ctypes.c_size_t.in_dll(self._library, "scratch_bytes").value)
+
+    def _buffer(self, name: str, size: int) -> Tensor:
+        buffers = vars(self._thread)
+        if name not in buffers or len(buffers[name]) < size:
+            buffers[name] = torch.empty(size, dtype=torch.uint8)
+        return buffers[name]
+
+    def _call(self, name: str, *arguments: Tensor | int) -> None:
+        getattr(self._library, name)(*(ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments))
+
+
+def _dense(feature_map: Tensor) -> Tensor:
+    return feature_map.contiguous(memory_format=torch.channels_last)
+
+
+def _size(feature_map: Tensor) -> tuple[int, int, int]:
+    return feature_map.shape[0], feature_map.shape[2], feature_map.shape[3]
+
+
+@functools.cache
+def _compile(filters: int, channels: int, real: str) -> ctypes.CDLL:
+    """Nothing is kept on disk, so a home folder shared by unlike cluster nodes never holds the wrong build."""
+    compiler = os.environ.get("CC", "cc")
+    flags = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+    defines = [f"-DREAL={real}", f"-DFILTERS={filters}", f"-DCHANNELS={channels}"]
+    sources = sorted(Path(__file__).parent.glob("*.c"))
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernels.so")
+        try:
+            command = [*shlex.split(compiler), *flags, *defines, *map(str, sources), "-lm", "-o", str(library)]
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(str(library))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise MetasplitError(
+                f"The C compiler {compiler!r} could not build the CPU kernels. Install gcc or clang, or set CC."
+            ) from error

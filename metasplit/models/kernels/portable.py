@@ -1,0 +1,65 @@
+"""Conv-4's primitives in PyTorch. Tasks are channel groups: a feature map is (images, tasks·channels, rows, columns)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metasplit.models.kernels.autograd import Conv
+
+
+class PortableKernels:
+    """Runs on any device and in any precision. Only `stem` is differentiable; `autograd` joins up the others."""
+
+    def conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.conv2d(x, weight, padding=1, groups=x.shape[1] // weight.shape[1])
+
+    def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        """Only asked of the later blocks, whose filters are square."""
+        return F.conv_transpose2d(grad, weight, padding=1, groups=grad.shape[1] // weight.shape[1])
+
+    def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
+        shape = (grad.shape[1], x.shape[1] // tasks, 3, 3)
+        return torch.nn.grad.conv2d_weight(x, shape, grad, padding=1, groups=tasks)
+
+    def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The pooled map, the winner of each window, and the mean and variance of each channel before pooling."""
+        pooled, choice = F.max_pool2d(z, 2, return_indices=True)
+        z = _widen(z)
+        mean = z.mean((0, 2, 3))
+        return pooled, choice, mean, (z - mean[:, None, None]).square_().mean((0, 2, 3))
+
+    def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
+        """shift + scale·z, plus `pooled` at the winner of each window."""
+        spread = torch.addcmul(shift.to(z.dtype), scale.to(z.dtype), _pixels(z)).contiguous()
+        spread.scatter_add_(1, _pixels(choice), _pixels(pooled))
+        return spread.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2)
+
+    def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `unpool` with respect to `pooled`, `shift` and `scale`."""
+        picked = _pixels(grad).gather(1, _pixels(choice)).unflatten(1, choice.shape[2:]).permute(0, 3, 1, 2)
+        grad = _widen(grad)
+        return picked, grad.sum((0, 2, 3)), (grad * z).sum((0, 2, 3))
+
+    def patch_moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean and covariance of the zero-padded 3×3 patches of (tasks, images, rows, columns, channels)."""
+        windows = F.pad(images, (0, 0, 1, 1, 1, 1)).unfold(2, 3, 1).unfold(3, 3, 1)
+        patches = windows.permute(0, 1, 2, 3, 5, 6, 4).flatten(4).flatten(2, 3)
+        mean = patches.mean((1, 2))
+        patches = patches - mean[:, None, None]
+        # One product for each image: a single long, thin one would leave most of a GPU idle.
+        return mean, (patches.mT @ patches).mean(1) / patches.shape[2]
+
+    def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        """ReLU(pool(conv(x) + bias)), for taps of shape (tasks·filters, 3·3·channels)."""
+        weight = taps.unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
+        pooled = F.max_pool2d(Conv.apply(self, x, weight.to(x.dtype)), 2)
+        return (pooled + bias.to(x.dtype)[:, None, None]).relu_()
+
+
+def _pixels(feature_map: Tensor) -> Tensor:
+    return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def _widen(feature_map: Tensor) -> Tensor:
+    """Statistics are never summed in bfloat16."""
+    return feature_map.to(torch.promote_types(feature_map.dtype, torch.float32))

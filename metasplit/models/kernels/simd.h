@@ -1,0 +1,61 @@
+/* Vectors and the one matrix product that the CPU kernels share.
+ *
+ * Built with -DREAL (float or double), -DFILTERS (a multiple of 16) and -DCHANNELS (of the images).
+ * Feature maps are [image][row][column][channel]. Every kernel runs on the calling thread.
+ */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+
+typedef REAL real;
+enum { LANES = VECTOR_BYTES / sizeof(real), PAIR = FILTERS / LANES % 2 ? 1 : 2 };
+typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) mask __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t choices __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+#define FOR(i, n) for (int i = 0; i < (n); i++)
+#define UNROLLED(i, n) _Pragma("GCC unroll 8") FOR(i, n)
+#define EACH_VECTOR(c, n) for (int c = 0; c < (n); c += LANES)
+#define AT(pointer) (*(vec *)(pointer))
+
+INLINE vec where(mask condition, vec yes, vec no) { return (vec)((condition & (mask)yes) | (~condition & (mask)no)); }
+
+/* sum[i][j] += sum over k of a[i * a_row + k * a_step] * (vector j of row k of b), in registers. */
+INLINE void multiply(int rows, int vectors, int depth, const real *a, int a_row, int a_step,
+                     const real *b, int b_step, vec sum[][2]) {
+    _Pragma("GCC unroll 4") FOR(k, depth) {
+        UNROLLED(i, rows) UNROLLED(j, vectors) sum[i][j] += a[i * a_row + k * a_step] * AT(b + k * b_step + j * LANES);
+    }
+}
+
+/* Which corner of a 2x2 window is largest: the first on a tie, as in PyTorch. */
+INLINE mask largest_corner(const vec corner[4]) {
+    vec best = corner[0];
+    mask choice = {0};
+    UNROLLED(k, 3) {
+        mask better = corner[k + 1] > best;
+        best = where(better, corner[k + 1], best);
+        choice = (better & (k + 1)) | (~better & choice);
+    }
+    return choice;
+}
+
+/* The chosen corner, or zero where the choice names none. */
+INLINE vec chosen_corner(const vec corner[4], mask choice) {
+    mask picked = {0};
+    UNROLLED(k, 4) picked |= (choice == k) & (mask)corner[k];
+    return (vec)picked;
+}
+
+INLINE mask load_choice(const int32_t *from) { return __builtin_convertvector(*(choices *)from, mask); }
+INLINE void store_choice(int32_t *to, mask choice) { *(choices *)to = __builtin_convertvector(choice, choices); }

@@ -1,0 +1,26 @@
+"""Refuses, before the first step, an episode that a split cannot give."""
+
+from collections.abc import Iterable
+
+from metasplit.data.episodes import EpisodeSource
+from metasplit.errors import MetasplitError
+from metasplit.settings import Settings
+
+
+def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[str]) -> None:
+    for split in splits:
+        if split == "train":
+            way, per_class = settings.train_shape
+            way_key = "train_way" if settings.train_way else "way"
+            shot_keys = "train_shot + 1" if settings.train_shot else "shot + 1"
+        else:
+            way, shot = settings.support_shape
+            per_class, way_key, shot_keys = shot + settings.eval.queries, "way", "shot + eval.queries"
+        most, smallest = episodes.capacity(split)
+        if way > most.way:
+            raise MetasplitError(f"{way_key}={way}, but the {split} split has only {most.way} classes. Lower it, or add classes.")
+        if per_class > most.per_class:
+            raise MetasplitError(
+                f"{shot_keys} needs {per_class} images of each class, but the {split} class {smallest!r} has only "
+                f"{most.per_class}. Lower {shot_keys.split()[0]}, or add images."
+            )

@@ -1,0 +1,48 @@
+"""The processes that `torchrun` started, or just this one."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Processes:
+    def __init__(self, device: torch.device) -> None:
+        launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if launched and not dist.is_initialized():
+            # Flags and scores travel by gloo, so agreeing on them never waits for a GPU.
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(days=1))  # the first may be waiting for a lock
+            atexit.register(dist.destroy_process_group)
+        self.count = dist.get_world_size() if launched else 1
+        self.rank = dist.get_rank() if launched else 0
+
+    @property
+    def writes(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's part, which may be empty. The parts of all, in rank order, make up `items`."""
+        return items[len(items) * self.rank // self.count : len(items) * (self.rank + 1) // self.count]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.count == 1 else bool(self.sum(torch.tensor(int(flag))))
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in rank order."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values

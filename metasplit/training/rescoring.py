@@ -1,0 +1,59 @@
+"""Scores a finished run's best weights again, perhaps on other tasks, into a file of its own."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from metasplit.data.episodes import EpisodeSource
+from metasplit.data.preparation import open_episodes
+from metasplit.errors import MetasplitError
+from metasplit.schema import build, flatten, keys, merge
+from metasplit.settings import Settings
+from metasplit.training.checks import check_splits
+from metasplit.training.engine import Engine
+from metasplit.training.evaluation import evaluate_split
+from metasplit.training.hardware import resolve_hardware
+from metasplit.training.identity import short_hash
+from metasplit.training.results import describe_scoring
+from metasplit.training.run_folder import RunFolder
+
+ADJUSTABLE = ("way", "shot", "lam", "inner.lr", "eval.*", "data.root", "data.lists", "data.cache", "device", "precision", "compute.*")
+
+
+def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """The best checkpoint, and its settings with the changes that leave the weights meaningful."""
+    trained, checkpoint = folder.load_best("run")
+    for key in flatten(overrides):
+        known = key in keys(Settings) or key in ("method", "data", "model")
+        if known and key not in ADJUSTABLE and key.partition(".")[0] + ".*" not in ADJUSTABLE:
+            raise MetasplitError(f"{key} is fixed once a run is trained; another value needs `train`. Here you can set {', '.join(ADJUSTABLE)}.")
+    # The training shape is pinned, so that the method's split stays valid at any way and shot.
+    pinned = {"train_way": trained.train_way or trained.way, "train_shot": trained.train_shot or trained.shot, "device": "auto"}
+    if trained.compute.kernels == "native":
+        pinned["compute.kernels"] = "auto"
+    return build(Settings, merge(merge(asdict(trained), pinned), overrides)), checkpoint
+
+
+def rescore(folder: RunFolder, split: str, overrides: Mapping[str, Any], episodes: EpisodeSource | None = None) -> dict[str, Any]:
+    if split not in ("val", "test"):
+        raise MetasplitError(f"split must be val or test, not {split!r}.")
+    settings, checkpoint = reopen(folder, overrides)
+    hardware = resolve_hardware(settings, checkpoint)
+    if episodes is None and checkpoint["data_fingerprint"].startswith("taskset"):
+        raise MetasplitError(f"{folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`.")
+    episodes = episodes or open_episodes(settings.data)
+    if episodes.fingerprint != checkpoint["data_fingerprint"]:
+        raise MetasplitError(f"The data at {settings.data.root} is not what {folder.path} was trained on. Set data.root to that data.")
+    check_splits(settings, episodes, [split])
+    engine = Engine(settings, episodes, hardware)
+    engine.model.load_fixed_state(checkpoint["fixed"])
+    with engine.running():
+        scores = evaluate_split(engine, checkpoint["weights"], split)
+        scoring = describe_scoring(engine)
+    protocol = {key: scoring[key] for key in ("way", "shot", "lam", "precision", "tf32")}
+    protocol |= {"inner.lr": settings.inner.lr, **flatten(asdict(settings.eval), "eval.")}
+    path = folder.path / "evaluations" / f"{split}-{short_hash(protocol)}.json"
+    content = scoring | {split: scores.summary, "best_step": checkpoint["step"], "protocol": protocol}
+    if engine.processes.writes:
+        folder.write(path, content | {"per_episode": scores.episodes})
+    return content | {"path": str(path)}

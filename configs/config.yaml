@@ -6,6 +6,7 @@ defaults:
   - method: train-train
   - optional tuned: ${data}/${method}
   - experiment: null
+  - column: null
   - _self_
   - override hydra/job_logging: none
 

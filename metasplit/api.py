@@ -1,11 +1,11 @@
 """The Python interface. Settings are those of the command line, as keywords: nested, or dotted through `**{...}`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from metasplit.composition import compose
-from metasplit.data.episodes import EpisodeSource
+from metasplit.learn2learn import TasksetEpisodes
 from metasplit.training.prediction import Prediction, classify
 from metasplit.training.rescoring import rescore
 from metasplit.training.run_folder import RunFolder
@@ -28,9 +28,12 @@ class Run:
         return str(self.path)
 
 
-def train(*, episodes: EpisodeSource | None = None, **settings: Any) -> Run:
+def train(*, episodes: TasksetEpisodes | None = None, **settings: Any) -> Run:
     """Trains, resumes or finds the run with these settings. `episodes` replaces the data set's own."""
-    return Run(run_training(compose(settings), episodes))
+    composed = compose(settings)
+    if episodes is not None:
+        composed = replace(composed, data=episodes.data_settings())
+    return Run(run_training(composed, episodes))
 
 
 def load_run(path: str | Path) -> Run:
@@ -40,7 +43,7 @@ def load_run(path: str | Path) -> Run:
 
 
 def evaluate(
-    run: Run | str | Path, *, split: str = "test", episodes: EpisodeSource | None = None, **settings: Any
+    run: Run | str | Path, *, split: str = "test", episodes: TasksetEpisodes | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Scores the run's best weights again. The scores are under `split`, and their file under "path"."""
     return rescore(RunFolder(Path(run)), split, settings, episodes)

@@ -14,6 +14,8 @@ from filelock import FileLock, Timeout
 
 from metasplit.errors import MetasplitError
 
+RUN_FORMAT_VERSION = 1  # of a run's JSON files and checkpoints
+
 logger = logging.getLogger(__name__)
 
 
@@ -51,7 +53,9 @@ def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise MetasplitError(f"Cannot read {path} ({error}). Restore it, or delete it to have it made again.") from error
+        raise MetasplitError(
+            f"Cannot read {path} ({error}). Restore it, or delete it to have it made again."
+        ) from error
     check_version(path, content, newest)
     return content
 
@@ -61,7 +65,9 @@ def check_version(path: Path, content: Any, newest: int) -> None:
     if not isinstance(version, int):
         raise MetasplitError(f"{path} has no format_version, so metasplit did not write it. Check the path.")
     if version > newest:
-        raise MetasplitError(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade metasplit.")
+        raise MetasplitError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade metasplit."
+        )
 
 
 def unwritable(path: Path, error: OSError) -> MetasplitError:
@@ -70,7 +76,9 @@ def unwritable(path: Path, error: OSError) -> MetasplitError:
 
 def refuse_inside(key: str, path: str | Path, folder: str | Path | None) -> None:
     if folder is not None and Path(path).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
-        raise MetasplitError(f"{key}={path} lies inside your data at {folder}, which is never written to. Set {key} elsewhere.")
+        raise MetasplitError(
+            f"{key}={path} lies inside your data at {folder}, which is never written to. Set {key} elsewhere."
+        )
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ def locate(key: str, path: str) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise MetasplitError(
-            f"{key}={path} cannot be imported ({error}). Give module.name, in the current folder or an installed package."
+            f"{key}={path} cannot be imported ({error}). "
+            "Give module.name, in the current folder or an installed package."
         ) from error
 
 
@@ -28,7 +29,9 @@ def source_fingerprint(target: Any) -> str:
     try:
         source = inspect.getsource(inspect.getmodule(target) or target)
     except (OSError, TypeError):  # defined in a notebook: there is only the compiled code
-        members = [member for cls in target.__mro__ for member in vars(cls).values()] if inspect.isclass(target) else [target]
+        members = (
+            [member for cls in target.__mro__ for member in vars(cls).values()] if inspect.isclass(target) else [target]
+        )
         source = "".join(_describe(member.__code__) for member in members if inspect.isfunction(member))
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 

@@ -55,7 +55,9 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     arguments = {}
     for name, value in values.items():
         if name not in hints:
-            raise MetasplitError(f"There is no setting {prefix}{name}.{suggestion(prefix + str(name), keys(cls, prefix))}")
+            raise MetasplitError(
+                f"There is no setting {prefix}{name}.{suggestion(prefix + str(name), keys(cls, prefix))}"
+            )
         if dataclasses.is_dataclass(hints[name]) and isinstance(value, Mapping):
             arguments[name] = build(hints[name], value, f"{prefix}{name}.")
         else:
@@ -92,7 +94,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         name, _, rest = key.partition(".")
         change = {rest: value} if rest else value
         earlier = merged.get(name)
-        merged[name] = merge(earlier if isinstance(earlier, Mapping) else {}, change) if isinstance(change, Mapping) else change
+        merged[name] = (
+            merge(earlier if isinstance(earlier, Mapping) else {}, change) if isinstance(change, Mapping) else change
+        )
     return merged
 
 

@@ -8,6 +8,7 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Section, Seed
 
 Way = Annotated[int, Range(2)]
+DataName = Literal["glyphs", "mini-imagenet", "tiered-imagenet", "omniglot", "cifar-fs", "folder", "linear", "taskset"]
 Precision = Literal["auto", "float32", "bfloat16", "float64"]
 
 
@@ -39,7 +40,7 @@ class ModelSettings(Section):
 @dataclass(frozen=True)
 class DataSettings(Section):
     prefix = "data."
-    name: Literal["glyphs", "mini-imagenet", "tiered-imagenet", "omniglot", "cifar-fs", "folder", "linear"] = "glyphs"
+    name: DataName = "glyphs"
     root: str | None = None
     lists: str | None = None  # a folder of split lists, where they are not under the root
     cache: str = "data/cache"
@@ -56,7 +57,9 @@ class DataSettings(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.name in ("glyphs", "linear") and self.root is not None:
-            raise MetasplitError(f"data={self.name} is generated and would ignore data.root. Add data=folder, or the data set's name.")
+            raise MetasplitError(
+                f"data={self.name} is generated and would ignore data.root. Add data=folder, or the data set's name."
+            )
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class EvalSettings(Section):
     prefix = "eval."
     episodes: PositiveCount = 2000
     val_episodes: PositiveCount = 200
+    val_way: Way | None = None  # for where the validation split has fewer than `way` classes
     val_batches: PositiveCount = 4
     every: PositiveCount = 500
     queries: PositiveCount = 1
@@ -161,7 +165,8 @@ class Settings(Section):
             return 1, self.data.n
         return self.train_way or self.way, (self.train_shot or self.shot) + 1
 
-    @property
-    def support_shape(self) -> tuple[int, int]:
+    def support_shape(self, split: str) -> tuple[int, int]:
         """The same, for the examples that a validation or test task adapts on."""
-        return (1, self.data.n) if self.data.name == "linear" else (self.way, self.shot)
+        if self.data.name == "linear":
+            return 1, self.data.n
+        return (self.eval.val_way or self.way) if split == "val" else self.way, self.shot

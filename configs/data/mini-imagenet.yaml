@@ -1,8 +1,17 @@
 # @package _global_
+# The rates are ours, tuned on the validation classes for this short budget. No paper gives them.
 data:
   name: mini-imagenet
   size: 84
   channels: 3
+steps: 1000
+lam: 0.1
 inner:
-  lr: 0.02
+  steps: 3
+  lr: 0.04
+outer:
+  learn_head: false
+eval:
+  val_episodes: 300
+  inner_steps: 8
 log_every: 25

@@ -29,7 +29,9 @@ def parse(arguments: Sequence[str], usage: str | None) -> dict[str, Any]:
 
 def parse_into(cls: type[T], arguments: Sequence[str], usage: str | None) -> T:
     defaults = flatten(dataclasses.asdict(cls()))  # type: ignore[call-overload]
-    listed = "".join(f"\n  {key}={yaml.safe_dump([value], default_flow_style=True)[1:-2]}" for key, value in defaults.items())
+    listed = "".join(
+        f"\n  {key}={yaml.safe_dump([value], default_flow_style=True)[1:-2]}" for key, value in defaults.items()
+    )
     return build(cls, parse(arguments, f"{usage}\n\nSettings, with their defaults:{listed}"))
 
 

@@ -20,7 +20,9 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    usage = "usage: metasplit <command> [key=value ...]\n" + "".join(f"\n  {c:<14}{text}" for c, text in COMMANDS.items())
+    usage = "usage: metasplit <command> [key=value ...]\n" + "".join(
+        f"\n  {c:<14}{text}" for c, text in COMMANDS.items()
+    )
     if name in ("-h", "--help"):
         print(usage)
         return

@@ -25,7 +25,9 @@ def main(arguments: Sequence[str]) -> None:
         for folder in (support, query):
             refuse_inside("output", output, folder)
     predictions = classify(RunFolder(run), support, query, values)
-    text = csv_text([Prediction._fields, *((path, label, round(confidence, 4)) for path, label, confidence in predictions)])
+    text = csv_text(
+        [Prediction._fields, *((path, label, round(confidence, 4)) for path, label, confidence in predictions)]
+    )
     if output is None:
         print(text.replace("\r\n", "\n"), end="")
     else:

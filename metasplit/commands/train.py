@@ -57,7 +57,7 @@ def job(config: DictConfig) -> float:
     context = HydraConfig.get()
     if context.mode != RunMode.MULTIRUN:
         return _train(settings_of(config))
-    command = shlex.join(context.overrides.task)
+    command = " ".join(context.overrides.task)
     log = failure_log(Path(str(config.out)), command)
     try:
         with on_free_gpu(settings_of(config), context) as settings:

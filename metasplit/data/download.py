@@ -56,7 +56,9 @@ SOURCES = {
 def download(name: str, folder: Path, mirror: str | None = None) -> None:
     """`folder` appears only when every file is whole. Finished files survive an interruption."""
     if name not in SOURCES:
-        raise MetasplitError(f"There is no download for data={name}, only for {', '.join(SOURCES)}. Drop download=true.")
+        raise MetasplitError(
+            f"There is no download for data={name}, only for {', '.join(SOURCES)}. Drop download=true."
+        )
     source, partial = SOURCES[name], folder.with_name(folder.name + ".partial")
     with locked(folder.with_name(folder.name + ".lock")):
         if folder.is_dir():
@@ -81,10 +83,15 @@ def _fetch(url: str, path: Path, md5: str | None) -> None:
         download_url(url, unchecked.parent, unchecked.name)
         refuse_failed_download(unchecked)
         if md5 is not None and not check_md5(unchecked, md5):
-            raise MetasplitError(f"{url} arrived cut short or changed: its MD5 checksum is not {md5}. Try again, or set mirror.")
+            raise MetasplitError(
+                f"{url} arrived cut short or changed: its MD5 checksum is not {md5}. Try again, or set mirror."
+            )
         unchecked.rename(path)
     except (OSError, http.client.HTTPException, RuntimeError, ValueError) as error:
-        raise MetasplitError(f"Cannot download {url} to {path.parent} ({error}). Try again, set mirror, or give your own copy as data.root.") from error
+        raise MetasplitError(
+            f"Cannot download {url} to {path.parent} ({error}). "
+            "Try again, set mirror, or give your own copy as data.root."
+        ) from error
     finally:
         unchecked.unlink(missing_ok=True)
 
@@ -96,7 +103,9 @@ def extract(path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
             for name in archive.namelist():
                 if not (folder / name).resolve().is_relative_to(folder):
-                    raise MetasplitError(f"Refused {path}: its entry {name!r} would land outside its folder. Delete it.")
+                    raise MetasplitError(
+                        f"Refused {path}: its entry {name!r} would land outside its folder. Delete it."
+                    )
             archive.extractall(folder)
     except zipfile.BadZipFile as error:
         raise MetasplitError(f"{path} is cut short or is not a zip file. Delete it and try again.") from error

@@ -66,7 +66,9 @@ def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
 def picture_grid(images: np.ndarray, columns: int) -> np.ndarray:
     """One RGB picture of (images, rows, columns, channels), whose number `columns` divides."""
     framed = np.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=128)
-    return np.vstack([np.hstack(list(row)) for row in np.split(framed, len(images) // columns)]).repeat(3 // images.shape[3], 2)
+    return np.vstack([np.hstack(list(row)) for row in np.split(framed, len(images) // columns)]).repeat(
+        3 // images.shape[3], 2
+    )
 
 
 def in_parallel(function: Callable[[T], np.ndarray], items: Sequence[T]) -> Iterator[np.ndarray]:

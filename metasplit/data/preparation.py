@@ -2,10 +2,10 @@
 
 import hashlib
 import logging
-import os
+from dataclasses import replace
 from pathlib import Path
 
-from metasplit.data import glyphs
+from metasplit.data import glyphs, sources
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.images import ImageShape
@@ -29,31 +29,32 @@ def open_episodes(settings: DataSettings) -> EpisodeSource:
 
 def open_store(settings: DataSettings) -> Store:
     if settings.name == "linear":
-        raise MetasplitError("data=linear is drawn as it is needed and has no images to prepare. Choose another data set.")
+        raise MetasplitError(
+            "data=linear is drawn as it is needed and has no images to prepare. Choose another data set."
+        )
     shape = (settings.size, settings.size, settings.channels)
-    if settings.name == "glyphs":
-        root = None
-        found = Found("generated", [], lambda: glyphs.glyph_splits(settings.seed, ImageShape(*shape[1:])), glyphs.VERSION)
-    else:
-        root = find_root(settings)
-        refuse_inside("data.cache", settings.cache, root)
-        if (root / MANIFEST).is_file():
-            return _prepared_elsewhere(root, shape)
-        found = recognise(Request(root, settings))
-
-    origin = repr((str(root), settings.lists, shape, settings.seed, settings.holdout))
+    root = None if settings.name == "glyphs" else find_root(settings)
+    refuse_inside("data.cache", settings.cache, root)
+    if root and (root / MANIFEST).is_file():
+        return _prepared_elsewhere(root, shape)
+    lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
+    origin = repr((str(root), lists, shape, settings.seed, settings.holdout))
     folder = Path(settings.cache).expanduser() / f"{settings.name}-{hashlib.sha256(origin.encode()).hexdigest()[:10]}"
-    signature = _signature(found)
-    # Looking before locking lets a finished cache be read-only.
-    if store := _current(folder, signature):
-        return store
-    with locked(folder.with_suffix(".lock")):
-        if store := _current(folder, signature):
-            return store
-        changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
-        logger.info("%sPreparing %s (%s) in %s", changed, settings.name, found.form, folder)
-        write_store(folder, found.splits(), shape, {"form": found.form, "signature": signature})
+    if sources.untouched(folder) and (folder / MANIFEST).is_file():
         return Store(folder)
+
+    found = recognise(Request(root, replace(settings, lists=lists))) if root else _generated(settings)
+    # Both are taken before any image is read, so that a change during the reading shows next time.
+    signature, watched = sources.signature(found), root and sources.watch_list(found, root)
+    if not _is_current(folder, signature):
+        with locked(folder.with_suffix(".lock")):
+            if not _is_current(folder, signature):  # another job may have made it meanwhile
+                changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
+                logger.info("%sPreparing %s (%s) in %s", changed, settings.name, found.form, folder)
+                write_store(folder, found.splits(), shape, {"form": found.form, "signature": signature})
+    if watched:
+        sources.watch(folder, watched)
+    return Store(folder)
 
 
 def download_folder(settings: DataSettings) -> Path:
@@ -66,36 +67,38 @@ def find_root(settings: DataSettings) -> Path:
     if settings.root is not None:
         root = Path(settings.root).expanduser()
         if not root.is_dir():
-            problem = "is a file. Give its folder, and unpack it if it is an archive" if root.exists() else "does not exist. Check the path"
+            problem = (
+                "is a file. Give its folder, and unpack it if it is an archive"
+                if root.exists()
+                else "does not exist. Check the path"
+            )
             raise MetasplitError(f"data.root={settings.root} {problem}.")
         return root.resolve()
     for root in (Path("data", settings.name), download_folder(settings)):
         if root.is_dir():
             return root.resolve()
-    fetch = f", or run `metasplit prepare_data data={settings.name} download=true`" if settings.name in STANDARDS else ""
-    raise MetasplitError(f"data={settings.name} needs its files. Set data.root=DIR, put them in data/{settings.name}{fetch}.")
+    fetch = (
+        f", or run `metasplit prepare_data data={settings.name} download=true`" if settings.name in STANDARDS else ""
+    )
+    raise MetasplitError(
+        f"data={settings.name} needs its files. Set data.root=DIR, put them in data/{settings.name}{fetch}."
+    )
 
 
 def _prepared_elsewhere(folder: Path, shape: tuple[int, int, int]) -> Store:
     store = Store(folder)
     if store.images.shape[1:] != shape:
         size, _, channels = store.images.shape[1:]
-        raise MetasplitError(f"{folder} was prepared with another shape. Set data.size={size} data.channels={channels}.")
+        raise MetasplitError(
+            f"{folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
+        )
     return store
 
 
-def _current(folder: Path, signature: str) -> Store | None:
-    store = Store(folder) if (folder / MANIFEST).is_file() else None
-    return store if store and store.manifest["signature"] == signature else None
+def _generated(settings: DataSettings) -> Found:
+    shape = ImageShape(settings.size, settings.channels)
+    return Found("generated", [], lambda: glyphs.glyph_splits(settings.seed, shape), glyphs.VERSION)
 
 
-def _signature(found: Found) -> str:
-    """Changes with any source file's name, size or modification time, without reading the files."""
-    digest = hashlib.sha256(ascii((found.form, found.layout)).encode())
-    for file in found.files:
-        try:
-            status = os.stat(file)
-        except OSError as error:
-            raise MetasplitError(f"Cannot read {file}: {error.strerror}. Restore or remove it.") from error
-        digest.update(os.fsencode(f"{file}\0{status.st_size}\0{status.st_mtime_ns}\0"))
-    return digest.hexdigest()[:16]
+def _is_current(folder: Path, signature: str) -> bool:
+    return (folder / MANIFEST).is_file() and Store(folder).manifest["signature"] == signature

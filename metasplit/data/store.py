@@ -43,11 +43,15 @@ class Store:
         self.starts = dict(zip(SPLITS, starts, strict=True))
         shape = (int(sizes.sum()), *self.manifest["image_shape"])
         if not (folder / PIXELS).is_file() or (folder / PIXELS).stat().st_size != math.prod(shape):
-            raise MetasplitError(f"{folder / PIXELS} is missing or cut short. Delete {folder} to have it prepared again.")
+            raise MetasplitError(
+                f"{folder / PIXELS} is missing or cut short. Delete {folder} to have it prepared again."
+            )
         self.images: np.ndarray = np.asarray(np.memmap(folder / PIXELS, np.uint8, "r", shape=shape))
 
 
-def write_store(folder: Path, splits: Iterable[SplitImages], shape: tuple[int, int, int], notes: Mapping[str, Any]) -> None:
+def write_store(
+    folder: Path, splits: Iterable[SplitImages], shape: tuple[int, int, int], notes: Mapping[str, Any]
+) -> None:
     """Builds the store beside `folder` and moves it into place when it is whole. The caller holds the lock."""
     partial = folder.with_name(folder.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -25,7 +25,9 @@ def summarise(name: str, store: Store) -> str:
         lines.append(f"These are not the published sizes of {name}, so results are marked as non-standard.")
     groups = store.manifest["duplicates"]
     lines.append(f"Groups of identical images that cross splits: {len(groups)}")
-    lines += ["  " + " = ".join(f"{origin} ({split})" for split, origin in group[:3]) for group in groups[:LISTED_DUPLICATES]]
+    lines += [
+        "  " + " = ".join(f"{origin} ({split})" for split, origin in group[:3]) for group in groups[:LISTED_DUPLICATES]
+    ]
     if len(groups) > LISTED_DUPLICATES:
         lines.append(f"  All are listed in {store.folder / MANIFEST}")
     return "\n".join(lines)

@@ -31,7 +31,9 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
         pull = torch.add(gradient, displacement, alpha=lam)
         if second_moment is not None:
             second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
-            weights = weights - loop.lr * pull / ((second_moment / (1 - ADAM_DECAY ** (step + 1))).sqrt() + ADAM_EPSILON)
+            weights = weights - loop.lr * pull / (
+                (second_moment / (1 - ADAM_DECAY ** (step + 1))).sqrt() + ADAM_EPSILON
+            )
             continue
         rate = _capped_rate(loop.lr, weights - previous[0], gradient - previous[1]) if previous and guarded else loop.lr
         previous = weights, gradient

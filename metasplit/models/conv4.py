@@ -39,8 +39,8 @@ class Conv4(Model):
         return {name: torch.zeros_like(value) if name in self.head else value for name, value in weights.items()}
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> PreparedImages:
-        """`inputs` is uint8, (tasks, images, rows, columns, channels)."""
-        images = inputs.to(torch.promote_types(self._dtype, torch.float32)).div_(255)
+        """`inputs` runs from 0 to 255, as (tasks, images, rows, columns, channels)."""
+        images = inputs.to(torch.promote_types(self._dtype, torch.float32)) / 255
         pixels = images.permute(1, 2, 3, 0, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
         return PreparedImages(pixels if precise else pixels.to(self._dtype), *self._kernels.patch_moments(images))
 

@@ -50,7 +50,9 @@ class CustomModel(Model):
         parameters = dict(module.named_parameters())
         learnable = [name for name, value in parameters.items() if value.requires_grad]
         adapted = learnable if settings.adapt is None else _matching("model.adapt", settings.adapt, parameters)
-        self.shared = tuple(name for name in _matching("model.shared", settings.shared, parameters) if name not in self.head)
+        self.shared = tuple(
+            name for name in _matching("model.shared", settings.shared, parameters) if name not in self.head
+        )
         self._trained = [name for name in parameters if name in {*adapted, *self.shared, *self.head}]
         module.requires_grad_(False).to(device, dtype)
         self._thread = threading.local()
@@ -97,7 +99,9 @@ class CustomModel(Model):
         try:
             outputs = self.forward(weights, self.prepare(images))
         except Exception as error:
-            raise MetasplitError(f"The model fails on images of shape {shape}: {error}. Check data.size and data.channels.") from error
+            raise MetasplitError(
+                f"The model fails on images of shape {shape}: {error}. Check data.size and data.channels."
+            ) from error
         if outputs.shape != (1, 2, way):
             raise MetasplitError("The model does not return the logits of model.head. Name its last nn.Linear there.")
 
@@ -111,7 +115,9 @@ def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
         except Exception as error:
             raise MetasplitError(f"Calling {settings._target_} failed: {error}. Check model.args.") from error
     if not isinstance(module, nn.Module):
-        raise MetasplitError(f"model._target_={settings._target_} gives a {type(module).__name__}. It must give an nn.Module.")
+        raise MetasplitError(
+            f"model._target_={settings._target_} gives a {type(module).__name__}. It must give an nn.Module."
+        )
     return module
 
 
@@ -135,7 +141,9 @@ def _matching(key: str, patterns: Iterable[str], names: Iterable[str]) -> list[s
     """A pattern is a parameter's name or a submodule's, and may hold * and ?."""
     matched = []
     for pattern in patterns:
-        found = [name for name in names if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")]
+        found = [
+            name for name in names if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+        ]
         if not found:
             children = ", ".join(dict.fromkeys(name.split(".")[0] for name in names))
             raise MetasplitError(f"{key} has {pattern!r}, which matches no weight. The model has: {children}.")

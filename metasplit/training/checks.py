@@ -14,11 +14,17 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
             way_key = "train_way" if settings.train_way else "way"
             shot_keys = "train_shot + 1" if settings.train_shot else "shot + 1"
         else:
-            way, shot = settings.support_shape
+            way, shot = settings.support_shape(split)
             per_class, way_key, shot_keys = shot + settings.eval.queries, "way", "shot + eval.queries"
+            way_key = "eval.val_way" if split == "val" and settings.eval.val_way else way_key
         most, smallest = episodes.capacity(split)
         if way > most.way:
-            raise MetasplitError(f"{way_key}={way}, but the {split} split has only {most.way} classes. Lower it, or add classes.")
+            remedy = (
+                f"set eval.val_way={most.way}" if (split, way_key) == ("val", "way") and most.way > 1 else "add classes"
+            )
+            raise MetasplitError(
+                f"{way_key}={way}, but the {split} split has only {most.way} classes. Lower it, or {remedy}."
+            )
         if per_class > most.per_class:
             raise MetasplitError(
                 f"{shot_keys} needs {per_class} images of each class, but the {split} class {smallest!r} has only "

@@ -31,17 +31,26 @@ class Engine:
         self.processes = Processes(hardware.device)
         self.executor = Executor(settings, hardware.device)
         self.trainee = Learner(self.model, self.method, settings, hardware, settings.train_shape[0])
-        self.examinee = Learner(self.model, self.method, settings, hardware, settings.support_shape[0])
+        self.examinees = {
+            split: Learner(self.model, self.method, settings, hardware, settings.support_shape(split)[0])
+            for split in ("val", "test")
+        }
         self._diagnosed_gradient = functools.partial(self.trainee.meta_gradient, diagnose=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with numerics(self.settings.compute, self.hardware.device), torch.enable_grad(), contextlib.closing(self.executor):
+        with (
+            numerics(self.settings.compute, self.hardware.device),
+            torch.enable_grad(),
+            contextlib.closing(self.executor),
+        ):
             self.episodes.move_to(self.hardware.device)
             yield
 
     def initial_state(self) -> OuterState:
-        return OuterState.start(self.trainee.vector(self.model.initial_weights(self.settings.train_shape[0], self.settings.seed)))
+        return OuterState.start(
+            self.trainee.vector(self.model.initial_weights(self.settings.train_shape[0], self.settings.seed))
+        )
 
     def training_episodes(self, indices: Sequence[int]) -> Batch:
         pool = self.settings.train_tasks
@@ -71,15 +80,15 @@ class Engine:
 
     def evaluation_shape(self, split: str) -> Shape:
         """Adapting costs far more than predicting, so a validation task predicts several batches if it has the images."""
-        (way, shot), evaluation = self.settings.support_shape, self.settings.eval
+        (way, shot), evaluation = self.settings.support_shape(split), self.settings.eval
         room = (self.episodes.capacity(split)[0].per_class - shot) // evaluation.queries
         batches = max(1, min(evaluation.val_batches, room)) if split == "val" else 1
         return Shape(way, shot + batches * evaluation.queries)
 
     def score(self, w0: Tensor, split: str, indices: Sequence[int]) -> dict[str, list[float]]:
-        """Each episode's loss and accuracy, from a w0 of `examinee`."""
+        """Each episode's loss and accuracy, from a w0 of the split's examinee."""
         draw = functools.partial(self.episodes.draw, split, self.settings.eval.seed, shape=self.evaluation_shape(split))
-        chunks = list(self.executor.map(self.examinee.score, w0, draw, self.processes.share(indices)))
+        chunks = list(self.executor.map(self.examinees[split].score, w0, draw, self.processes.share(indices)))
         own = [{name: value.tolist() for name, value in chunk.items()} for chunk in chunks]
         parts = [part for parts in self.processes.gather(own) for part in parts]
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
@@ -92,10 +101,16 @@ def build_model(settings: Settings, hardware: Hardware) -> Model:
     if model.name == "linear":
         return Linear(data.dim, hardware.weight_dtype)
     if model.name != "conv4":
-        raise MetasplitError(f"model={model.name} needs model._target_, the dotted path of a class or function that gives an nn.Module.")
+        raise MetasplitError(
+            f"model={model.name} needs model._target_, the dotted path of a class or function that gives an nn.Module."
+        )
     if model != type(model)(filters=model.filters):
         raise MetasplitError("model=conv4 takes model.filters only. The other model keys need model._target_.")
     if data.size < 2**BLOCKS:
-        raise MetasplitError(f"data.size={data.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more.")
-    kernels = NativeKernels(model.filters, data.channels, hardware.weight_dtype) if hardware.kernels == "native" else None
+        raise MetasplitError(
+            f"data.size={data.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
+        )
+    kernels = (
+        NativeKernels(model.filters, data.channels, hardware.weight_dtype) if hardware.kernels == "native" else None
+    )
     return Conv4(model.filters, data.channels, data.size, hardware.activation_dtype, kernels)

@@ -20,9 +20,11 @@ class Scores:
     episodes: dict[str, list[float]]
 
 
-def evaluate_split(engine: Engine, weights: Weights, split: str, between_blocks: Callable[[], None] = lambda: None) -> Scores:
+def evaluate_split(
+    engine: Engine, weights: Weights, split: str, between_blocks: Callable[[], None] = lambda: None
+) -> Scores:
     count = engine.settings.eval.val_episodes if split == "val" else engine.settings.eval.episodes
-    w0 = engine.examinee.vector(weights)
+    w0 = engine.examinees[split].vector(weights)
     # The same in every process, whatever chunk each has shrunk to.
     block = 4 * sum(engine.processes.gather(engine.executor.chunk * engine.executor.workers))
     values: dict[str, list[float]] = {}
@@ -32,7 +34,9 @@ def evaluate_split(engine: Engine, weights: Weights, split: str, between_blocks:
             indices = range(start, min(start + block, count))
             for name, scores in engine.score(w0, split, indices).items():
                 if not all(map(math.isfinite, scores)):
-                    raise MetasplitError(f"The inner loop diverged on a {split} episode. Lower inner.lr, or else outer.lr.")
+                    raise MetasplitError(
+                        f"The inner loop diverged on a {split} episode. Lower inner.lr, or else outer.lr."
+                    )
                 values.setdefault(name, []).extend(scores)
             progress.update(len(indices))
     accuracies = values.get("accuracy")
@@ -65,5 +69,5 @@ def _episodes_fingerprint(engine: Engine, split: str, count: int) -> str:
     """Equal for two runs that were scored on the same episodes. The first one's content vouches for the sampler."""
     shape, seed = engine.evaluation_shape(split), engine.settings.eval.seed
     first = engine.episodes.draw(split, seed, [0], shape).inputs.cpu().numpy().tobytes()
-    described = (engine.episodes.fingerprint, split, seed, count, tuple(shape), engine.settings.support_shape)
+    described = (engine.episodes.fingerprint, split, seed, count, tuple(shape), engine.settings.support_shape(split))
     return hashlib.sha256(repr(described).encode() + first).hexdigest()[:16]

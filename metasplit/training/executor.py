@@ -25,7 +25,7 @@ class Executor:
         usual_chunk = LINEAR_CHUNK if settings.data.name == "linear" else 1 if on_cpu else GPU_CHUNK
         self.chunk = settings.compute.chunk or usual_chunk
         self.workers = (settings.compute.workers or torch.get_num_threads()) if on_cpu else 1
-        self._pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
+        self.pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
         self._graphed = device.type == "cuda" and settings.compute.cuda_graph
         self._graphs: dict[tuple[Function, torch.Size], CheckedReplay] = {}
 
@@ -33,7 +33,7 @@ class Executor:
         """`function(w0, inputs, targets)` for each chunk of the episodes, in order."""
         if self.workers > 1 and len(indices) > self.chunk:
             chunks = [indices[start : start + self.chunk] for start in range(0, len(indices), self.chunk)]
-            yield from self._pool.map(lambda chunk: function(w0, *draw(chunk)), chunks)
+            yield from self.pool.map(lambda chunk: function(w0, *draw(chunk)), chunks)
             return
         while indices:
             chunk = indices[: self.chunk]
@@ -47,7 +47,7 @@ class Executor:
         return sorted({replay.state for replay in self._graphs.values()})
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self.pool.shutdown(cancel_futures=True)
         self._graphs.clear()
 
     def _attempt(self, function: Function, w0: Tensor, draw: Draw, chunk: Sequence[int]) -> Outputs | None:
@@ -63,7 +63,9 @@ class Executor:
     def _shrink(self, failed: int) -> None:
         if failed > 1:
             self.chunk = (failed + 1) // 2
-            logger.warning("Out of GPU memory with %d tasks at once. Going on with compute.chunk=%d.", failed, self.chunk)
+            logger.warning(
+                "Out of GPU memory with %d tasks at once. Going on with compute.chunk=%d.", failed, self.chunk
+            )
         elif self._graphed:
             self._graphed = False
             logger.warning("Out of GPU memory with one task at once. Going on with compute.cuda_graph=false.")

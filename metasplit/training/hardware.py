@@ -48,7 +48,9 @@ def resolve_hardware(settings: Settings, earlier: Mapping[str, str] | None = Non
     dtype = getattr(torch, "float32" if precision == "auto" else precision)
     native = _native_works(settings, is_conv4 and device.type == "cpu", dtype)
     if precision == "auto":
-        precision = "bfloat16" if is_conv4 and device.type == "cpu" and not native and _bfloat16_pays(settings) else "float32"
+        precision = (
+            "bfloat16" if is_conv4 and device.type == "cpu" and not native and _bfloat16_pays(settings) else "float32"
+        )
     return Hardware(device, precision, "native" if native else "portable")
 
 
@@ -58,7 +60,9 @@ def resolve_device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
     if index >= count:
-        raise MetasplitError(f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu or device=auto.")
+        raise MetasplitError(
+            f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu or device=auto."
+        )
     return torch.device("cuda", index)
 
 
@@ -108,7 +112,11 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(compute.deterministic)
-            flags = {"benchmark": not compute.deterministic, "deterministic": compute.deterministic, "allow_tf32": compute.tf32}
+            flags = {
+                "benchmark": not compute.deterministic,
+                "deterministic": compute.deterministic,
+                "allow_tf32": compute.tf32,
+            }
             with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, **flags):
                 yield
         else:

@@ -46,7 +46,9 @@ def identity(settings: Settings, method: Method, data_fingerprint: str, start: W
     if settings.method.rule not in RULES:
         described["method"]["source"] = source_fingerprint(method.rule.function)
     if method.rule.uses_solver:
-        described["cg"] = asdict(settings.cg) if settings.cg.steps or settings.method.rule not in RULES else {"steps": 0}
+        described["cg"] = (
+            asdict(settings.cg) if settings.cg.steps or settings.method.rule not in RULES else {"steps": 0}
+        )
     if settings.method.split == "folds":
         described["cv"] = {"folds": len(method.splits), "train_on": settings.cv.train_on}
     return json.loads(json.dumps(flatten(described), default=repr))
@@ -58,7 +60,12 @@ def folder_name(described: dict[str, Any]) -> str:
         words.append(f"{described['way']}w{described['shot']}s")
     if described["method.split"] != "whole":
         words.append(f"split{described['n1']}-{described['n2']}")
-    words += [f"lam{described['lam']:g}", f"steps{described['steps']}", f"seed{described['seed']}", short_hash(described)]
+    words += [
+        f"lam{described['lam']:g}",
+        f"steps{described['steps']}",
+        f"seed{described['seed']}",
+        short_hash(described),
+    ]
     return re.sub(r"[^\w.-]", "-", "_".join(words))
 
 

@@ -57,13 +57,15 @@ class Learner:
 
     def score(self, w0: Tensor, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each task's loss and accuracy: it adapts on its first examples and predicts the rest, a batch at a time."""
-        way, shot = self._settings.support_shape
+        way, shot = self._way, self._settings.support_shape("test")[1]
         examples, queries = self.objective(Batch(inputs, targets)), way * self._settings.eval.queries
         support = examples.window(0, way * shot)
         weights = self.adapt_for_test(w0, support, len(inputs))
         if self._settings.eval.batch_norm == "inductive":
             return examples.window(support.size, examples.size - support.size).score(weights, support)
-        scores = [examples.window(start, queries).score(weights) for start in range(support.size, examples.size, queries)]
+        scores = [
+            examples.window(start, queries).score(weights) for start in range(support.size, examples.size, queries)
+        ]
         return {name: torch.stack([score[name] for score in scores]).mean(0) for name in scores[0]}
 
     def _task(self, inner: ModelObjective, outer: ModelObjective, loop: InnerSettings) -> Task:

@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 class Loop:
     """Under `torchrun` every process runs it in step, and only the one with a `board` writes."""
 
-    def __init__(self, engine: Engine, folder: RunFolder, board: Board | None, state: OuterState, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, folder: RunFolder, board: Board | None, state: OuterState, progress: Progress
+    ) -> None:
         self.state, self.progress = state, progress
         self._engine, self._settings, self._folder, self._board = engine, engine.settings, folder, board
         self._signals = DeferredSignals()
@@ -57,7 +59,9 @@ class Loop:
 
     def _train(self) -> None:
         steps, progress = self._settings.steps, self.progress
-        with tqdm(desc="train", total=steps, initial=progress.step, unit="step", disable=not (self._board and steps)) as bar:
+        with tqdm(
+            desc="train", total=steps, initial=progress.step, unit="step", disable=not (self._board and steps)
+        ) as bar:
             self._validate_if_due()
             while progress.step < steps:
                 self._stop_if_asked()
@@ -96,9 +100,15 @@ class Loop:
                 "reached the weights. Lower inner.lr, or else outer.lr."
             )
         if skipped:
-            logger.warning("Skipped %d of the last %d steps, whose gradient was not finite. Lower inner.lr.", skipped, steps)
+            logger.warning(
+                "Skipped %d of the last %d steps, whose gradient was not finite. Lower inner.lr.", skipped, steps
+            )
         self._rose.append(figures["inner_rose"])
-        if len(self._rose) == self._rose.maxlen and not self._warned and (warning := rising_warning(statistics.fmean(self._rose))):
+        if (
+            len(self._rose) == self._rose.maxlen
+            and not self._warned
+            and (warning := rising_warning(statistics.fmean(self._rose)))
+        ):
             logger.warning(warning)
             self._warned = True
 
@@ -127,7 +137,9 @@ class Loop:
         if self._engine.processes.any(bool(self._signals.pending)):
             self._save()
             self._engine.processes.gather(None)  # no process leaves before the checkpoint is whole
-            logger.info("Saved step %d in %s. The same command continues from there.", self.progress.step, self._folder.path)
+            logger.info(
+                "Saved step %d in %s. The same command continues from there.", self.progress.step, self._folder.path
+            )
             self._signals.deliver()
 
     def _save(self) -> None:

@@ -35,9 +35,13 @@ def resolve_method(settings: Settings) -> Method:
     if rule.plain_sgd and settings.inner.optimizer != "sgd":
         raise MetasplitError(f"method={name} is defined for plain gradient steps. Set inner.optimizer=sgd.")
     if not rule.uses_outer_loss and settings.method.split != "whole":
-        raise MetasplitError(f"method.rule={settings.method.rule} has no outer loss to split off. Set method.split=whole.")
+        raise MetasplitError(
+            f"method.rule={settings.method.rule} has no outer loss to split off. Set method.split=whole."
+        )
     if not rule.uses_outer_loss and (settings.method.adapt != "all" or settings.model.shared):
-        raise MetasplitError(f"method={name} gives no gradient to weights that do not adapt. Use method.adapt=all and no model.shared.")
+        raise MetasplitError(
+            f"method={name} gives no gradient to weights that do not adapt. Use method.adapt=all and no model.shared."
+        )
     if settings.data.name == "linear" and settings.method.adapt == "head":
         raise MetasplitError("The linear model has no separate head. Set method.adapt=all, or use method=maml.")
 

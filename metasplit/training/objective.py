@@ -43,7 +43,9 @@ class ModelObjective:
         return self.loss_of(self.outputs(weights))
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if self._importance is None and (fused := self._model.fused_gradient(weights, self.prepared, self._batch.targets)):
+        if self._importance is None and (
+            fused := self._model.fused_gradient(weights, self.prepared, self._batch.targets)
+        ):
             return fused
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
@@ -60,13 +62,18 @@ class ModelObjective:
         start %= self.size
         if (start, count) == (0, self.size):
             return self
-        if (start, count) not in self._windows:
-            batch = Batch(*(_cyclic_slice(tensor, start, count) for tensor in self._batch))
-            self._windows[start, count] = ModelObjective(self._model, self._layout, batch, self._reduced)
-        return self._windows[start, count]
+        if (start, count) in self._windows:
+            return self._windows[start, count]
+        batch = Batch(*(_cyclic_slice(tensor, start, count) for tensor in self._batch))
+        window = ModelObjective(self._model, self._layout, batch, self._reduced)
+        if count and self.size % count == 0:  # only these come round again soon, and they total one copy of the batch
+            self._windows[start, count] = window
+        return window
 
     def precise(self) -> "ModelObjective":
-        return ModelObjective(self._model, self._layout, self._batch, False, self._importance) if self._reduced else self
+        return (
+            ModelObjective(self._model, self._layout, self._batch, False, self._importance) if self._reduced else self
+        )
 
 
 def _cyclic_slice(tensor: Tensor, start: int, count: int) -> Tensor:

@@ -23,7 +23,9 @@ class OuterState(NamedTuple):
         return cls(w0, torch.zeros_like(w0), torch.zeros_like(w0), w0.new_zeros((), dtype=torch.int64))
 
 
-def outer_update(state: OuterState, gradient: Tensor, rate: float, settings: OuterSettings) -> tuple[OuterState, Tensor]:
+def outer_update(
+    state: OuterState, gradient: Tensor, rate: float, settings: OuterSettings
+) -> tuple[OuterState, Tensor]:
     """The next state, and the gradient's norm before clipping."""
     norm = gradient.norm()
     if settings.clip is not None:
@@ -41,4 +43,7 @@ def outer_update(state: OuterState, gradient: Tensor, rate: float, settings: Out
 def outer_rate(settings: OuterSettings, step: int, steps: int) -> float:
     """The rate of step number `step`, counted from 0."""
     done = step / steps
-    return settings.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    return (
+        settings.lr
+        * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    )

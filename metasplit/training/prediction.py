@@ -67,7 +67,9 @@ def _support_classes(support: Path) -> ClassFiles:
         raise MetasplitError(f"support={support} is not a folder. Give one with a subfolder of images for each class.")
     classes = class_folders(support)
     if len(classes) < 2:
-        raise MetasplitError(f"support={support} has {len(classes)} class folders. It needs one for each class, and at least two.")
+        raise MetasplitError(
+            f"support={support} has {len(classes)} class folders. It needs one for each class, and at least two."
+        )
     return classes
 
 

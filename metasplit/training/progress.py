@@ -42,4 +42,6 @@ def _merit(summary: dict[str, Any]) -> tuple[float, float]:
 def rising_warning(share: float) -> str | None:
     if share <= ROSE_WARNING:
         return None
-    return f"The inner objective rose in {share:.0%} of recent tasks, so the inner loop is not converging. Lower inner.lr."
+    return (
+        f"The inner objective rose in {share:.0%} of recent tasks, so the inner loop is not converging. Lower inner.lr."
+    )

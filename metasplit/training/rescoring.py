@@ -17,7 +17,19 @@ from metasplit.training.identity import short_hash
 from metasplit.training.results import describe_scoring
 from metasplit.training.run_folder import RunFolder
 
-ADJUSTABLE = ("way", "shot", "lam", "inner.lr", "eval.*", "data.root", "data.lists", "data.cache", "device", "precision", "compute.*")
+ADJUSTABLE = (
+    "way",
+    "shot",
+    "lam",
+    "inner.lr",
+    "eval.*",
+    "data.root",
+    "data.lists",
+    "data.cache",
+    "device",
+    "precision",
+    "compute.*",
+)
 
 
 def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
@@ -26,24 +38,35 @@ def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Settings, d
     for key in flatten(overrides):
         known = key in keys(Settings) or key in ("method", "data", "model")
         if known and key not in ADJUSTABLE and key.partition(".")[0] + ".*" not in ADJUSTABLE:
-            raise MetasplitError(f"{key} is fixed once a run is trained; another value needs `train`. Here you can set {', '.join(ADJUSTABLE)}.")
+            raise MetasplitError(
+                f"{key} is fixed once a run is trained; another value needs `train`. "
+                f"Here you can set {', '.join(ADJUSTABLE)}."
+            )
     # The training shape is pinned, so that the method's split stays valid at any way and shot.
-    pinned = {"train_way": trained.train_way or trained.way, "train_shot": trained.train_shot or trained.shot, "device": "auto"}
+    pinned = {
+        "train_way": trained.train_way or trained.way,
+        "train_shot": trained.train_shot or trained.shot,
+        "device": "auto",
+    }
     if trained.compute.kernels == "native":
         pinned["compute.kernels"] = "auto"
     return build(Settings, merge(merge(asdict(trained), pinned), overrides)), checkpoint
 
 
-def rescore(folder: RunFolder, split: str, overrides: Mapping[str, Any], episodes: EpisodeSource | None = None) -> dict[str, Any]:
+def rescore(
+    folder: RunFolder, split: str, overrides: Mapping[str, Any], episodes: EpisodeSource | None = None
+) -> dict[str, Any]:
     if split not in ("val", "test"):
         raise MetasplitError(f"split must be val or test, not {split!r}.")
     settings, checkpoint = reopen(folder, overrides)
     hardware = resolve_hardware(settings, checkpoint)
-    if episodes is None and checkpoint["data_fingerprint"].startswith("taskset"):
+    if episodes is None and settings.data.name == "taskset":
         raise MetasplitError(f"{folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`.")
     episodes = episodes or open_episodes(settings.data)
     if episodes.fingerprint != checkpoint["data_fingerprint"]:
-        raise MetasplitError(f"The data at {settings.data.root} is not what {folder.path} was trained on. Set data.root to that data.")
+        raise MetasplitError(
+            f"The data at {settings.data.root} is not what {folder.path} was trained on. Set data.root to that data."
+        )
     check_splits(settings, episodes, [split])
     engine = Engine(settings, episodes, hardware)
     engine.model.load_fixed_state(checkpoint["fixed"])

@@ -1,5 +1,6 @@
 """The content of `results.json`: the scores, and what makes them traceable."""
 
+import functools
 import importlib.metadata
 import platform
 from typing import Any
@@ -40,7 +41,9 @@ def describe_training(engine: Engine, loop: Loop, resumed_from: int) -> dict[str
     figures = progress.mean_figures()
     warnings = [warning] if (warning := rising_warning(figures.get("inner_rose", 0))) else []
     if loop.skipped_steps:
-        warnings.append(f"{loop.skipped_steps} steps were skipped because their gradient was not finite. Lower inner.lr.")
+        warnings.append(
+            f"{loop.skipped_steps} steps were skipped because their gradient was not finite. Lower inner.lr."
+        )
     return {
         "n1": engine.method.n1,
         "n2": engine.method.n2,
@@ -51,10 +54,13 @@ def describe_training(engine: Engine, loop: Loop, resumed_from: int) -> dict[str
         "diagnostics": dict.fromkeys(DIAGNOSTICS) | figures,
         "warnings": warnings,
         "seconds": round(loop.seconds, 1),
-        "val_history": [{key: entry[key] for key in ("step", "accuracy", "ci95", "loss")} for entry in progress.history],
+        "val_history": [
+            {key: entry[key] for key in ("step", "accuracy", "ci95", "loss")} for entry in progress.history
+        ],
     }
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("metasplit", "torch", "numpy", "pillow"):

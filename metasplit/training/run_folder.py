@@ -10,11 +10,9 @@ import torch
 import yaml
 
 from metasplit.errors import MetasplitError
-from metasplit.files import check_version, read_versioned_json, write_atomically, write_json
+from metasplit.files import RUN_FORMAT_VERSION, check_version, read_versioned_json, write_atomically, write_json
 from metasplit.schema import build
 from metasplit.settings import Settings
-
-FORMAT_VERSION = 1
 
 
 class RunFolder:
@@ -28,12 +26,12 @@ class RunFolder:
         self.lock = self.path / ".lock"
 
     def write(self, path: Path, content: dict[str, Any]) -> dict[str, Any]:
-        content = {"format_version": FORMAT_VERSION, **content}
+        content = {"format_version": RUN_FORMAT_VERSION, **content}
         write_json(path, content)
         return content
 
     def read(self, path: Path) -> dict[str, Any]:
-        return read_versioned_json(path, FORMAT_VERSION)
+        return read_versioned_json(path, RUN_FORMAT_VERSION)
 
     def write_config(self, settings: Settings) -> None:
         """For people to read. Programs read the copy in `run.json` or in a checkpoint."""
@@ -42,15 +40,17 @@ class RunFolder:
 
     def save(self, path: Path, checkpoint: dict[str, Any]) -> None:
         buffer = io.BytesIO()
-        torch.save({"format_version": FORMAT_VERSION, **_on_cpu(checkpoint)}, buffer)
+        torch.save({"format_version": RUN_FORMAT_VERSION, **_on_cpu(checkpoint)}, buffer)
         write_atomically(path, buffer.getvalue())
 
     def load(self, path: Path) -> dict[str, Any]:
         try:
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, KeyError, IndexError, ValueError) as error:
-            raise MetasplitError(f"The checkpoint {path} is damaged or missing. Restore it, or delete {self.path} and train again.") from error
-        check_version(path, checkpoint, FORMAT_VERSION)
+            raise MetasplitError(
+                f"The checkpoint {path} is damaged or missing. Restore it, or delete {self.path} and train again."
+            ) from error
+        check_version(path, checkpoint, RUN_FORMAT_VERSION)
         return checkpoint
 
     def load_best(self, key: str) -> tuple[Settings, dict[str, Any]]:

@@ -60,7 +60,11 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
 
 
 def _train(
-    engine: Engine, folder: RunFolder, described: dict[str, Any], earlier: dict[str, Any] | None, start: dict[str, Any] | None
+    engine: Engine,
+    folder: RunFolder,
+    described: dict[str, Any],
+    earlier: dict[str, Any] | None,
+    start: dict[str, Any] | None,
 ) -> None:
     settings, writes = engine.settings, engine.processes.writes
     state, progress = _restore(engine, earlier, start)
@@ -85,7 +89,9 @@ def _train(
     engine.processes.gather(None)  # the others may now read the results
 
 
-def _restore(engine: Engine, earlier: dict[str, Any] | None, start: dict[str, Any] | None) -> tuple[OuterState, Progress]:
+def _restore(
+    engine: Engine, earlier: dict[str, Any] | None, start: dict[str, Any] | None
+) -> tuple[OuterState, Progress]:
     if checkpoint := earlier or start:
         engine.model.load_fixed_state(checkpoint["fixed"])
     if earlier:
@@ -98,9 +104,13 @@ def _starting_checkpoint(settings: Settings, template: Weights, head: tuple[str,
     if settings.init_from is None:
         return None
     _, checkpoint = RunFolder(settings.init_from).load_best("init_from")
-    wanted, found = ({name: w.shape[name in head :] for name, w in some.items()} for some in (template, checkpoint["weights"]))
+    wanted, found = (
+        {name: w.shape[name in head :] for name, w in some.items()} for some in (template, checkpoint["weights"])
+    )
     if wanted != found:
-        raise MetasplitError(f"init_from={settings.init_from} holds another network. Match its model, data.size and data.channels.")
+        raise MetasplitError(
+            f"init_from={settings.init_from} holds another network. Match its model, data.size and data.channels."
+        )
     return checkpoint
 
 
@@ -109,7 +119,9 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     data = settings.data
     root = data.root if data.name in ("glyphs", "linear") else str(find_root(data))
     lists = data.lists and str(Path(data.lists).expanduser().resolve())
-    return replace(settings, data=replace(data, root=root, lists=lists, cache=str(Path(data.cache).expanduser().resolve())))
+    return replace(
+        settings, data=replace(data, root=root, lists=lists, cache=str(Path(data.cache).expanduser().resolve()))
+    )
 
 
 def _announce(engine: Engine, resumed_from: int) -> None:

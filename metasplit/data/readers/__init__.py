@@ -34,7 +34,9 @@ def recognise(request: Request) -> Found:
         return found
     names = [entry.name + "/" * entry.is_dir() for entry in entries(request.root)]
     listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"
-    raise MetasplitError(f"data.root={request.root} holds {listed}, which is not a known layout. Supported:\n{SUPPORTED}")
+    raise MetasplitError(
+        f"data.root={request.root} holds {listed}, which is not a known layout. Supported:\n{SUPPORTED}"
+    )
 
 
 def _published(request: Request, depth: int) -> Found | None:

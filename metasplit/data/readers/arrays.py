@@ -63,6 +63,7 @@ def read_category_pickles(request: Request) -> Found | None:
 
 def read_tiered(request: Request) -> Found | None:
     """PNG pickles or npz files, beside pickled labels. Where there are both, the npz files were made from the pickles."""
+
     def find(ending: str) -> dict[str, Path] | None:
         return find_splits(request.root, "{}_" + ending, "tiered-imagenet-{}_" + ending)
 
@@ -82,12 +83,18 @@ def read_tiered(request: Request) -> Found | None:
             refuse_shared_classes(classes, request.root)
         if pngs:
             encoded = load_pickle(files[split])
-            yield Contents(classes[split], lambda row: _decode_png(encoded[row], request.shape, f"{files[split]}, row {row},"), len(encoded))
+            yield Contents(
+                classes[split],
+                lambda row: _decode_png(encoded[row], request.shape, f"{files[split]}, row {row},"),
+                len(encoded),
+            )
         else:
             with open_npz_images(files[split], Path(request.settings.cache).expanduser()) as rows:
                 yield _from_array(classes[split], rows, request.shape, bgr=True)
 
-    return _found("PNG pickles" if pngs else "npz files", "tiered-imagenet", files, open_split, request, *labels.values())
+    return _found(
+        "PNG pickles" if pngs else "npz files", "tiered-imagenet", files, open_split, request, *labels.values()
+    )
 
 
 def _tiered_classes(path: Path, split: str) -> ClassRows:
@@ -118,7 +125,11 @@ def _from_array(classes: ClassRows, images: Any, shape: ImageShape, bgr: bool = 
         pixels = images[row]
         if bgr:
             return conform(Image.frombytes("RGB", pixels.shape[1::-1], pixels.tobytes(), "raw", "BGR"), shape)
-        return pixels if pixels.shape == (shape.size, shape.size, shape.channels) else conform(Image.fromarray(pixels), shape)
+        return (
+            pixels
+            if pixels.shape == (shape.size, shape.size, shape.channels)
+            else conform(Image.fromarray(pixels), shape)
+        )
 
     return Contents(classes, image, len(images))
 
@@ -128,9 +139,13 @@ def _decode_png(encoded: Any, shape: ImageShape, name: str) -> np.ndarray:
     return decode(io.BytesIO(content), shape, name)
 
 
-def _found(form: str, benchmark: str, files: Mapping[str, Path], open_split: Opener, request: Request, *more: Path) -> Found:
+def _found(
+    form: str, benchmark: str, files: Mapping[str, Path], open_split: Opener, request: Request, *more: Path
+) -> Found:
     if request.settings.name not in (benchmark, "folder"):
-        raise MetasplitError(f"{files['train']} belongs to data={benchmark}, not data={request.settings.name}. Change data or data.root.")
+        raise MetasplitError(
+            f"{files['train']} belongs to data={benchmark}, not data={request.settings.name}. Change data or data.root."
+        )
     seen: dict[str, list[str]] = {}
 
     def one_split(split: str) -> Iterator[SplitImages]:
@@ -159,4 +174,6 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
-        raise MetasplitError(f"{path} does not hold what its name says: {cause}. Get the published file again.") from error
+        raise MetasplitError(
+            f"{path} does not hold what its name says: {cause}. Get the published file again."
+        ) from error

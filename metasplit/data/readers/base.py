@@ -88,13 +88,17 @@ def find_splits(folder: Path, *patterns: str) -> dict[str, Path] | None:
             found[split] = matches[0]
     if found and len(found) < len(SPLITS):
         missing = " and ".join(patterns[0].format(split) for split in SPLITS if split not in found)
-        raise MetasplitError(f"{folder} has {next(iter(found.values())).name} but not {missing}. All three splits are needed.")
+        raise MetasplitError(
+            f"{folder} has {next(iter(found.values())).name} but not {missing}. All three splits are needed."
+        )
     return found or None
 
 
-def from_files(form: str, splits: Mapping[str, ClassFiles], request: Request, where: object = None) -> Found:
+def from_files(
+    form: str, splits: Mapping[str, ClassFiles], request: Request, lists: Mapping[str, Path] | None = None
+) -> Found:
     """For any form that comes down to image files, each class's in the order given."""
-    where = where or request.root
+    where = f"the lists in {lists['train'].parent}" if lists else request.root
     refuse_shared_classes(splits, where)
     for split, classes in splits.items():
         if not classes:
@@ -108,4 +112,4 @@ def from_files(form: str, splits: Mapping[str, ClassFiles], request: Request, wh
             pixels = in_parallel(lambda file: decode(file, request.shape), files[split])
             yield SplitImages(split, sizes[split], zip(files[split], pixels, strict=True))
 
-    return Found(form, [file for split in SPLITS for file in files[split]], read, sizes)
+    return Found(form, [*(file for split in SPLITS for file in files[split]), *(lists or {}).values()], read, sizes)

@@ -43,8 +43,11 @@ def read_class_lists(request: Request) -> Found | None:
         for line, name in read_class_names(path):
             splits[split][name] = images_under(present[name]) if name in present else []
             if not splits[split][name]:
-                raise MetasplitError(f"{path}, line {line}, lists {name!r}, but {parent / name} has no images. Add them or delete the row.")
-    return from_files("class folders with class lists", splits, request, f"the lists in {lists['train'].parent}")
+                raise MetasplitError(
+                    f"{path}, line {line}, lists {name!r}, but {parent / name} has no images. "
+                    "Add them or delete the row."
+                )
+    return from_files("class folders with class lists", splits, request, lists)
 
 
 def read_one_folder(request: Request) -> Found | None:

@@ -33,10 +33,12 @@ def read_image_lists(request: Request) -> Found | None:
     elif holds_few_shot_splits(root) and not lists:
         return None  # class folders, with the lists that made them left beside
     else:
-        raise MetasplitError(f"{tables['train']} lists images, but there is no folder {root / 'images'}. Put them there.")
+        raise MetasplitError(
+            f"{tables['train']} lists images, but there is no folder {root / 'images'}. Put them there."
+        )
     listed: dict[str, tuple[Path, int]] = {}
     splits = {split: _classes(tables[split], rows[split], locate, listed) for split in tables}
-    return from_files(form, splits, request, f"the lists in {tables['train'].parent}")
+    return from_files(form, splits, request, tables)
 
 
 def ilsvrc_folder(root: Path) -> Path | None:
@@ -55,24 +57,34 @@ def holds_few_shot_splits(root: Path) -> bool:
     return bool(val) and not train & val
 
 
-def _classes(path: Path, rows: list[Row], locate: Callable[[str, str], str], listed: dict[str, tuple[Path, int]]) -> ClassFiles:
+def _classes(
+    path: Path, rows: list[Row], locate: Callable[[str, str], str], listed: dict[str, tuple[Path, int]]
+) -> ClassFiles:
     if not (positions := _find_header(rows)):
-        raise MetasplitError(f"{path} starts with {rows[0].cells[:4]}, not with the header `filename,label`. Add that line.")
+        raise MetasplitError(
+            f"{path} starts with {rows[0].cells[:4]}, not with the header `filename,label`. Add that line."
+        )
     header, file_column, label_column = positions
     named = defaultdict(list)
     for line, cells in rows[header + 1 :]:
         if len(cells) <= max(file_column, label_column) or not cells[file_column] or not cells[label_column]:
             raise MetasplitError(f"{path}, line {line}, lacks a file name or a label. Complete or delete the row.")
         if any(cells[len(rows[header].cells) :]):
-            raise MetasplitError(f"{path}, line {line}, has more cells than the header. Quote names that hold the separator.")
+            raise MetasplitError(
+                f"{path}, line {line}, has more cells than the header. Quote names that hold the separator."
+            )
         name, label = cells[file_column].replace("\\", "/"), cells[label_column]
         try:
             file = locate(name, label)
         except LookupError as error:
-            raise MetasplitError(f"{path}, line {line}, lists {name}, but {error.args[0]}. Add it or delete the row.") from None
+            raise MetasplitError(
+                f"{path}, line {line}, lists {name}, but {error.args[0]}. Add it or delete the row."
+            ) from None
         if file in listed:
             earlier = listed[file]
-            raise MetasplitError(f"{path}, line {line}, lists {name}, as {earlier[0].name}, line {earlier[1]}, does. Keep one.")
+            raise MetasplitError(
+                f"{path}, line {line}, lists {name}, as {earlier[0].name}, line {earlier[1]}, does. Keep one."
+            )
         listed[file] = path, line
         named[label].append((name, file))
     return {label: [file for _, file in sorted(files)] for label, files in named.items()}
@@ -82,7 +94,9 @@ def _find_header(rows: list[Row]) -> tuple[int, int, int] | None:
     """The header's position, which a title may push down, and those of its two columns."""
     for position, row in enumerate(rows[:10]):
         names = [re.sub(r"[\s_-]", "", cell.lower()) for cell in row.cells]
-        files, labels = ([i for i, name in enumerate(names) if name in known] for known in (FILE_COLUMNS, LABEL_COLUMNS))
+        files, labels = (
+            [i for i, name in enumerate(names) if name in known] for known in (FILE_COLUMNS, LABEL_COLUMNS)
+        )
         if len(files) == len(labels) == 1:
             return position, files[0], labels[0]
     return None
@@ -93,7 +107,11 @@ def _in_folder(folder: Path) -> Callable[[str, str], str]:
     present = {normalised(file[prefix:].replace(os.sep, "/")): file for file in images_under(folder)}
 
     def locate(name: str, label: str) -> str:
-        file = present.get(name) or present.get(name.removeprefix("./").removeprefix("images/")) or present.get(f"{label}/{name}")
+        file = (
+            present.get(name)
+            or present.get(name.removeprefix("./").removeprefix("images/"))
+            or present.get(f"{label}/{name}")
+        )
         if file is None:
             raise LookupError(f"{folder} has no such image")
         return file

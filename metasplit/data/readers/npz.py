@@ -60,5 +60,7 @@ def open_npz_images(path: Path, scratch: Path) -> Iterator[NpyRows]:
                     file.seek(0)
             rows = NpyRows(file)
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
-            raise MetasplitError(f"{path} is cut short, damaged, or has no array `images` ({error}). Download it again.") from error
+            raise MetasplitError(
+                f"{path} is cut short, damaged, or has no array `images` ({error}). Download it again."
+            ) from error
         yield rows

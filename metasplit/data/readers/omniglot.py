@@ -17,12 +17,14 @@ def read_omniglot(request: Request) -> Found | None:
     if len(missing) == len(FOLDERS):
         return None
     if missing:
-        raise MetasplitError(f"{request.root} has only one of Omniglot's two folders. Unpack {missing[0]}.zip there too.")
+        raise MetasplitError(
+            f"{request.root} has only one of Omniglot's two folders. Unpack {missing[0]}.zip there too."
+        )
     background, evaluation = (_alphabets(request.root / name) for name in FOLDERS)
     if lists := find_class_lists(request):
         characters = _characters([*background, *evaluation])
         splits = {split: _listed(path, characters) for split, path in lists.items()}
-        return from_files("Omniglot with class lists", splits, request, f"the lists in {lists['train'].parent}")
+        return from_files("Omniglot with class lists", splits, request, lists)
     dealt = [background[index] for index in np.random.default_rng(request.settings.seed).permutation(len(background))]
     held_out = max(1, len(background) // 6)
     parts = {"train": dealt[held_out:], "val": dealt[:held_out], "test": evaluation}
@@ -30,11 +32,15 @@ def read_omniglot(request: Request) -> Found | None:
 
 
 def _alphabets(folder: Path) -> list[Path]:
-    return subfolders(folder / folder.name if (folder / folder.name).is_dir() else folder)  # Windows unzips it twice over
+    return subfolders(
+        folder / folder.name if (folder / folder.name).is_dir() else folder
+    )  # Windows unzips it twice over
 
 
 def _characters(alphabets: list[Path]) -> ClassFiles:
-    return {f"{alphabet.name}/{name}": files for alphabet in alphabets for name, files in class_folders(alphabet).items()}
+    return {
+        f"{alphabet.name}/{name}": files for alphabet in alphabets for name, files in class_folders(alphabet).items()
+    }
 
 
 def _listed(path: Path, characters: ClassFiles) -> ClassFiles:
@@ -42,6 +48,9 @@ def _listed(path: Path, characters: ClassFiles) -> ClassFiles:
     for line, entry in read_class_names(path):
         name = re.sub(r"/rot\d+$", "", entry)  # Snell et al. list each character once for each rotation
         if name not in characters:
-            raise MetasplitError(f"{path}, line {line}, lists {entry!r}, which is not an alphabet/character here. Add it or delete the line.")
+            raise MetasplitError(
+                f"{path}, line {line}, lists {entry!r}, which is not an alphabet/character here. "
+                "Add it or delete the line."
+            )
         listed[name] = characters[name]
     return listed

@@ -79,7 +79,9 @@ def load_pickle(path: Path) -> Any:
     except (EOFError, pickle.UnpicklingError) as error:
         raise MetasplitError(f"{path} is cut short or is not a pickle ({error}). Download it again.") from error
     except Exception as error:
-        raise MetasplitError(f"Refused {path}: {error or type(error).__name__}. Get the published file again.") from error
+        raise MetasplitError(
+            f"Refused {path}: {error or type(error).__name__}. Get the published file again."
+        ) from error
     return {text(key): value for key, value in content.items()} if isinstance(content, dict) else content
 
 

@@ -33,7 +33,9 @@ def find_lists(request: Request, *patterns: str) -> dict[str, Path] | None:
 def find_class_lists(request: Request) -> dict[str, Path] | None:
     lists = find_lists(request, "{}.txt") or find_lists(request, "{}.csv")
     if lists is None and request.settings.lists:
-        raise MetasplitError(f"data.lists={request.settings.lists} has no train, val and test lists (.txt or .csv). Check the path.")
+        raise MetasplitError(
+            f"data.lists={request.settings.lists} has no train, val and test lists (.txt or .csv). Check the path."
+        )
     return lists
 
 

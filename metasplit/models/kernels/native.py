@@ -122,7 +122,9 @@ class NativeKernels(PortableKernels):
         return buffers[name]
 
     def _call(self, name: str, *arguments: Tensor | int) -> None:
-        getattr(self._library, name)(*(ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments))
+        getattr(self._library, name)(
+            *(ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments)
+        )
 
 
 def _dense(feature_map: Tensor) -> Tensor:

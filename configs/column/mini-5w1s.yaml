@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /data: mini-imagenet
+
+way: 5
+shot: 1

@@ -1,0 +1,11 @@
+# @package _global_
+# A control: train-train with and without inner minibatches. All settings are ours.
+defaults:
+  - override /data: mini-imagenet
+  - override /method: train-train
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      inner.batch: null,10

@@ -1,0 +1,23 @@
+# @package _global_
+# Tunes the method given by method= on the validation classes: the same space and trials for each. Needs the
+# extra `optuna`. The test classes are never scored.
+defaults:
+  - override /data: mini-imagenet
+  - override /hydra/sweeper: optuna
+
+eval:
+  test: false
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    direction: maximize
+    n_trials: 30
+    n_jobs: 1
+    max_failure_rate: 1.0  # a trial that diverges is a result, not the end of the search
+    sampler:
+      seed: 0
+    params:
+      lam: tag(log, interval(0.01, 30))
+      inner.lr: tag(log, interval(0.003, 0.3))
+      inner.steps: range(2, 8)
+      outer.lr: tag(log, interval(0.0003, 0.01))

@@ -1,0 +1,26 @@
+# @package _global_
+# The 5-way miniImageNet recipe of Zhou et al. (2019), whose figures Bai et al. give for train-train.
+# Theirs: everything not marked. Adam starts afresh in each task here, and keeps its state in their code.
+defaults:
+  - override /data: mini-imagenet
+  - override /method: train-train
+
+train_shot: 15
+steps: 100000
+meta_batch: 5
+lam: 0.0001  # ours: the size of the penalty that their code applies, which ignores the λ of their paper
+inner:
+  optimizer: adam
+  lr: 0.001
+  steps: 8
+  batch: 10
+outer:
+  optimizer: sgd
+  lr: 10000.0  # 1/lam, so that the first step goes all the way to the mean of the adapted weights
+  schedule: linear
+  clip: null
+  learn_head: true
+eval:
+  inner_steps: 50  # on the whole support; theirs are on minibatches
+  every: 5000  # ours
+checkpoint_every: 1000

@@ -1,0 +1,136 @@
+"""Runs become trials (one setting, several seeds), trials compete on validation for a row, and rows form tables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from metasplit.analysis.intervals import Estimate, estimate
+from metasplit.analysis.runs import FinishedRun
+from metasplit.errors import MetasplitError
+
+T = TypeVar("T")
+Keys = dict[str, Any]
+
+# Scores that differ in these measure different things, so they never share a table.
+PROTOCOL = (
+    *("data.name", "data.fingerprint", "way", "shot"),
+    *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes"),
+)
+TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
+ARM = ("method.", "n1", "n2", "cv.", "train_shot")
+REPLICATE = ("seed", "eval.test")
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Keys
+    runs: dict[int, FinishedRun]
+    """By seed."""
+
+    @property
+    def results(self) -> dict[str, Any]:
+        return next(iter(self.runs.values())).results
+
+    def seeds(self, split: str) -> list[int]:
+        return sorted(seed for seed, run in self.runs.items() if split in run.scores)
+
+    def scores(self, split: str, seeds: Iterable[int]) -> np.ndarray:
+        return np.stack([self.runs[seed].scores[split] for seed in seeds])
+
+    def estimate(self, split: str) -> Estimate | None:
+        return estimate(self.scores(split, self.seeds(split))) if self.seeds(split) else None
+
+
+@dataclass(frozen=True)
+class Row:
+    chosen: Trial
+    trials: list[Trial]
+    fixed: Keys
+    """The settings that its trials share by construction."""
+
+
+def tabulate(runs: Sequence[FinishedRun], by: Collection[str] = ()) -> list[list[Row]]:
+    """One list of rows for each protocol. The keys in `by` get rows of their own instead of being tuned."""
+    tables = []
+    for same_protocol in group(runs, lambda run: [run.identity.get(key) for key in PROTOCOL]):
+        trials = [_trial(replicates) for replicates in group(same_protocol, _trial_key)]
+        rows = [
+            Row(_best_on_validation(rivals), rivals, _fixed(rivals[0], by))
+            for rivals in group(trials, lambda t: _fixed(t, by))
+        ]
+        tables.append(sorted(rows, key=_reading_order))
+    return tables
+
+
+def comparable(first: Row, second: Row) -> bool:
+    """Two arms with the same budget, network and episodes."""
+    differing = [key for key in first.fixed.keys() & second.fixed.keys() if first.fixed[key] != second.fixed[key]]
+    one_setting = len(differing) == 1 and differing[0].startswith(TUNABLE) and first.fixed.keys() == second.fixed.keys()
+    episodes = {
+        run.results["test"]["fingerprint"]
+        for row in (first, second)
+        for run in row.chosen.runs.values()
+        if run.results["test"]
+    }
+    return (
+        first.fixed["steps"] > 0
+        and len(episodes) == 1
+        and (one_setting or all(key.startswith(ARM) for key in differing))
+    )
+
+
+def difference(first: Trial, second: Trial) -> tuple[Estimate, int] | None:
+    """first − second on the test episodes, paired by episode and by seed, and the number of shared seeds."""
+    seeds = sorted(set(first.seeds("test")) & set(second.seeds("test")))
+    return (estimate(first.scores("test", seeds) - second.scores("test", seeds)), len(seeds)) if seeds else None
+
+
+def differing_keys(settings: Sequence[Keys]) -> list[str]:
+    """The keys with more than one value among the settings that have them."""
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if len({repr(one[key]) for one in settings if key in one}) > 1]
+
+
+def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        value = key(item)
+        groups[repr(sorted(value.items()) if isinstance(value, dict) else value)].append(item)
+    return list(groups.values())
+
+
+def _trial_key(run: FinishedRun) -> Keys:
+    return {key: value for key, value in run.identity.items() if key not in REPLICATE}
+
+
+def _trial(replicates: list[FinishedRun]) -> Trial:
+    # A copied folder, or a seed run with and without its test, counts once. No score takes part in that choice.
+    runs = {run.identity["seed"]: run for run in sorted(replicates, key=lambda run: "test" in run.scores)}
+    episodes = {
+        split: {run.results[split]["fingerprint"] for run in runs.values() if run.results[split]}
+        for split in ("val", "test")
+    }
+    if any(len(found) > 1 for found in episodes.values()):
+        raise MetasplitError(
+            f"The seeds of {replicates[0].path.name} were scored on different episodes. Report on them apart."
+        )
+    return Trial(_trial_key(replicates[0]), runs)
+
+
+def _fixed(trial: Trial, by: Collection[str]) -> Keys:
+    return {key: value for key, value in trial.settings.items() if key in by or not key.startswith(TUNABLE)}
+
+
+def _best_on_validation(trials: list[Trial]) -> Trial:
+    """On the seeds that all have, if there are any, so that none wins by a lucky extra seed."""
+    shared = set.intersection(*(set(trial.runs) for trial in trials))
+    sign = -1 if trials[0].results["val"]["accuracy"] is None else 1
+    return max(trials, key=lambda trial: sign * trial.scores("val", sorted(shared or trial.runs)).mean())
+
+
+def _reading_order(row: Row) -> tuple[Any, ...]:
+    numbers = [value for value in row.fixed.values() if isinstance(value, int | float)]
+    return row.fixed["steps"], row.fixed["method.name"], numbers

@@ -1,0 +1,121 @@
+"""Scores against the split ratio, λ, the pool of training tasks, and tasks seen."""
+
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from metasplit.analysis.grouping import Row, Trial, differing_keys, group
+from metasplit.analysis.intervals import half_width
+from metasplit.analysis.report import IN_THE_NAME, arm, title
+from metasplit.files import write_atomically
+
+MARKERS, DASHES = "osD^v<>P", ("-", "--", "-.", ":")
+
+
+class Axis(NamedTuple):
+    label: str
+    keys: tuple[str, ...]
+    value: Callable[[dict], float | None]
+    log: bool
+    split: str
+
+
+AXES = {
+    "split_ratio": Axis("split ratio n1/n", ("n1", "n2"), lambda s: s["n1"] / (s["n1"] + s["n2"]), False, "test"),
+    # λ is tuned, so its curve shows validation: nobody should pick it from test scores.
+    "lam": Axis("λ", ("lam",), lambda s: s["lam"], True, "val"),
+    "train_tasks": Axis(
+        "distinct training tasks",
+        ("train_tasks",),
+        lambda s: s["train_tasks"] or s["steps"] * s["meta_batch"],
+        True,
+        "test",
+    ),
+}
+
+
+class Curve(NamedTuple):
+    settings: dict
+    x: list[float]
+    y: list[float]
+    spread: list[float]
+
+
+def write_plots(groups: list[list[Row]], folder: Path) -> list[Path]:
+    written = []
+    for number, rows in enumerate(groups, 1):
+        trained = [row for row in rows if row.fixed["steps"]]
+        charts = {name: (axis, list(_sweeps(trained, axis))) for name, axis in AXES.items()}
+        charts["tasks_seen"] = (
+            Axis("training tasks seen", (), lambda _: None, False, "val"),
+            [_history(row.chosen) for row in trained],
+        )
+        for name, (axis, curves) in charts.items():
+            if curves:
+                written.append(folder / f"table{number}_{name}.png")
+                write_atomically(written[-1], _draw(rows, axis, curves))
+    return written
+
+
+def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
+    """A curve for each set of trials that differ along this axis alone."""
+    pairs = (
+        [(t, t.settings) for row in rows for t in row.trials]
+        if axis.split == "val"
+        else [(row.chosen, row.fixed) for row in rows]
+    )
+    for members in group(pairs, lambda pair: {key: value for key, value in pair[1].items() if key not in axis.keys}):
+        scored = [
+            (axis.value(trial.settings) or 0.0, score) for trial, _ in members if (score := trial.estimate(axis.split))
+        ]
+        points = sorted((x, score.mean, score.over_episodes or 0.0) for x, score in scored)
+        if len({x for x, _, _ in points}) > 1:
+            yield Curve(
+                {
+                    key: "n" + key[1] if key in axis.keys and key in IN_THE_NAME else value
+                    for key, value in members[0][1].items()
+                },
+                *map(list, zip(*points, strict=True)),
+            )
+
+
+def _history(trial: Trial) -> Curve:
+    metric, unit = ("accuracy", 100) if "way" in trial.settings else ("loss", 1)
+    histories = [run.results["val_history"] for run in trial.runs.values()]
+    values = unit * np.array([[entry[metric] for entry in history] for history in histories])
+    tasks = [entry["step"] * trial.settings["meta_batch"] for entry in histories[0]]
+    return Curve(trial.settings, tasks, values.mean(0).tolist(), [half_width(column) or 0.0 for column in values.T])
+
+
+def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
+    figure = Figure(figsize=(7, 4.2 + 0.2 * len(curves)), layout="constrained")
+    axes = figure.subplots()
+    keys = [
+        key for key in differing_keys([curve.settings for curve in curves]) if key not in (*IN_THE_NAME, *axis.keys)
+    ]
+    for curve, marker, dashes in zip(curves, itertools.cycle(MARKERS), itertools.cycle(DASHES)):
+        label = " ".join(
+            [arm(curve.settings), *(f"{key}={curve.settings[key]}" for key in keys if key in curve.settings)]
+        )
+        axes.errorbar(
+            curve.x, curve.y, curve.spread, marker=marker, linestyle=dashes, capsize=3, label=label.replace("$", r"\$")
+        )
+    untrained = [score.mean for row in rows if not row.fixed["steps"] and (score := row.chosen.estimate(axis.split))]
+    for index, level in enumerate(untrained):
+        axes.axhline(level, color="grey", linewidth=1, label=None if index else "untrained")
+    if axis.log and all(x > 0 for curve in curves for x in curve.x):
+        axes.set_xscale("log")
+    metric = "accuracy (%)" if "way" in rows[0].fixed else "loss"
+    axes.set(xlabel=axis.label, ylabel=f"{'validation' if axis.split == 'val' else 'test'} {metric}")
+    axes.set_title(
+        f"{title(rows).partition(';')[0]}\nbars: 95% interval over {'episodes' if axis.keys else 'seeds'}", fontsize=10
+    )
+    figure.legend(loc="outside lower center", fontsize=8, frameon=False)
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=110)
+    return content.getvalue()

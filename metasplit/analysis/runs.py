@@ -1,0 +1,69 @@
+"""Finds the runs under a folder, and what went wrong with those that have no result."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metasplit.errors import MetasplitError
+from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    path: Path
+    results: dict[str, Any]
+    scores: dict[str, np.ndarray]
+    """Per episode, for "val" and perhaps "test": the accuracy in percent or, without classes, the loss."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.results["identity"]
+
+
+def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
+    """The finished runs, and a line for each failed, unfinished or unreadable one."""
+    if not root.is_dir():
+        raise MetasplitError(f"runs={root} is not a folder. Give the `out` folder of your runs.")
+    finished, problems = [], []
+    for folder, files in sorted((Path(folder), sorted(files)) for folder, _, files in os.walk(root)):
+        name = folder.relative_to(root) if folder != root else root.name
+        if "results.json" in files:
+            try:
+                finished.append(_load(folder))
+            except MetasplitError as error:
+                problems.append(f"unreadable: {error}")
+            except (KeyError, TypeError, ValueError) as error:
+                problems.append(f"unreadable: {name} has incomplete or edited results ({error})")
+        elif "error.txt" in files:
+            problems.append(f"failed: {name}: {_last_line(folder / 'error.txt')}")
+        elif "run.json" in files:
+            problems.append(f"unfinished: {name}")
+        elif folder.name == "failed":
+            logs = [folder / file for file in files if file.endswith(".txt")]
+            problems += [f"failed job: {_lines(log)[0]}: {_last_line(log)}" for log in logs]
+    return finished, problems
+
+
+def _load(folder: Path) -> FinishedRun:
+    results, episodes = (
+        read_versioned_json(folder / name, RUN_FORMAT_VERSION) for name in ("results.json", "episodes.json")
+    )
+    metric, unit = ("loss", 1) if results["val"]["accuracy"] is None else ("accuracy", 100)
+    scores = {split: np.array(episodes[split][metric], dtype=float) for split in ("val", "test") if results[split]}
+    for split, values in scores.items():
+        if len(values) != results[split]["episodes"] or not np.isclose(values.mean(), results[split][metric]):
+            raise ValueError(f"episodes.json does not give the {split} score of results.json")
+    if not isinstance(results["identity"], dict):
+        raise TypeError("it has no settings")
+    return FinishedRun(folder, results, {split: unit * values for split, values in scores.items()})
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
+
+
+def _last_line(path: Path) -> str:
+    return _lines(path)[-1]

@@ -1,0 +1,1 @@
+"""Times the meta-step beside a plain PyTorch loop and torchopt."""

@@ -1,0 +1,133 @@
+"""The same algorithms as a competent user would write them: a module, a loop over tasks, and autograd.
+
+It shares no arithmetic with the engine, so it is also the reference that the engine is tested against.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from metasplit.data.episodes import Batch
+from metasplit.settings import Settings
+
+
+class PlainLoop:
+    """Full-batch `train-train`, or `train-val` with its first `n1` examples in the inner loop."""
+
+    def __init__(self, network: nn.Module, settings: Settings, n1: int) -> None:
+        self.network, self.settings, self.n1 = network, settings, n1
+        self.learner = copy.deepcopy(network)
+        self.optimizer = torch.optim.Adam(network.parameters(), settings.outer.lr)
+
+    def step(self, batch: Batch) -> None:
+        for weight, gradient in zip(
+            self.network.parameters(), self.split_like_weights(self.meta_gradient(batch)), strict=True
+        ):
+            weight.grad = gradient
+        if self.settings.outer.clip:
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.outer.clip)
+        self.optimizer.step()
+
+    def meta_gradient(self, batch: Batch) -> Tensor:
+        rule = self.envelope if self.settings.method.rule == "envelope" else self.implicit
+        return torch.stack([rule(self.as_floats(images), labels) for images, labels in zip(*batch, strict=True)]).mean(
+            0
+        )
+
+    def test_losses(self, batch: Batch) -> list[float]:
+        support, losses = self.settings.way * self.settings.shot, []
+        for images, labels in zip(*batch, strict=True):
+            x = self.as_floats(images)
+            self.adapt(x[:support], labels[:support], self.settings.eval.inner_steps)
+            with torch.no_grad():
+                losses.append(F.cross_entropy(self.learner(x[support:]), labels[support:]).item())
+        return losses
+
+    def adapt(self, x: Tensor, y: Tensor, steps: int) -> list[Tensor]:
+        self.learner.load_state_dict(self.network.state_dict())
+        weights: list[Tensor] = list(self.learner.parameters())
+        lam, previous = self.settings.lam, None
+        for _ in range(steps):
+            gradients = torch.autograd.grad(F.cross_entropy(self.learner(x), y), weights)
+            with torch.no_grad():
+                rate, current = self.settings.inner.lr, (parameters_to_vector(weights), _flat(gradients))
+                if previous and self.settings.inner.safeguard:
+                    rate = min(rate, ((current[0] - previous[0]).norm() / (current[1] - previous[1]).norm()).item())
+                previous = current
+                for weight, gradient, start in zip(weights, gradients, self.network.parameters(), strict=True):
+                    weight.sub_(gradient, alpha=rate).add_(start, alpha=rate * lam).div_(1 + rate * lam)
+        return weights
+
+    def envelope(self, x: Tensor, y: Tensor) -> Tensor:
+        adapted = self.adapt(x, y, self.settings.inner.steps)
+        return self.settings.lam * (_flat(list(self.network.parameters())) - _flat(adapted)).detach()
+
+    def implicit(self, x: Tensor, y: Tensor) -> Tensor:
+        n1, softness = self.n1, 1 / (self.settings.lam + self.settings.cg.damping)
+        weights = self.adapt(x[:n1], y[:n1], self.settings.inner.steps)
+        target = _flat(torch.autograd.grad(F.cross_entropy(self.learner(x[n1:]), y[n1:]), weights))
+        inner = _flat(torch.autograd.grad(F.cross_entropy(self.learner(x[:n1]), y[:n1]), weights, create_graph=True))
+        return _conjugate_gradient(
+            lambda v: v + softness * _flat(torch.autograd.grad(inner, weights, v, retain_graph=True)),
+            target,
+            self.settings.cg.steps,
+        )
+
+    def as_floats(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2).contiguous().to(next(self.network.parameters()).dtype) / 255
+
+    def split_like_weights(self, vector: Tensor) -> list[Tensor]:
+        weights = list(self.network.parameters())
+        return [
+            part.view_as(weight)
+            for part, weight in zip(vector.split([w.numel() for w in weights]), weights, strict=True)
+        ]
+
+
+class TorchoptLoop(PlainLoop):
+    """`train-val` with the implicit gradient from torchopt."""
+
+    def implicit(self, x: Tensor, y: Tensor) -> Tensor:
+        import torchopt
+
+        n1, names = self.n1, [name for name, _ in self.network.named_parameters()]
+        # Only this function's derivatives are used, so damping enters as a larger λ.
+        lam = self.settings.lam + self.settings.cg.damping
+
+        def loss(weights: Sequence[Tensor], images: Tensor, labels: Tensor) -> Tensor:
+            return F.cross_entropy(
+                torch.func.functional_call(self.learner, dict(zip(names, weights, strict=True)), images), labels
+            )
+
+        def objective(weights: Sequence[Tensor], start: Sequence[Tensor]) -> Tensor:
+            return loss(weights, x[:n1], y[:n1]) + lam / 2 * (_flat(weights) - _flat(start)).square().sum()
+
+        solver = torchopt.linear_solve.solve_cg(maxiter=self.settings.cg.steps, rtol=0, atol=0)
+
+        @torchopt.diff.implicit.custom_root(torch.func.grad(objective), argnums=1, solve=solver)
+        def solve(weights: Sequence[Tensor], start: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            with torch.enable_grad():
+                return tuple(w.detach().clone() for w in self.adapt(x[:n1], y[:n1], self.settings.inner.steps))
+
+        start = tuple(self.network.parameters())
+        return _flat(torch.autograd.grad(loss(solve(tuple(w.detach() for w in start), start), x[n1:], y[n1:]), start))
+
+
+def _conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
+    solution, residual, direction = torch.zeros_like(target), target, target
+    for step in range(steps):
+        applied = product(direction)
+        square, curvature = residual @ residual, direction @ applied
+        if curvature <= 0:
+            return solution if step else target
+        solution, residual = solution + square / curvature * direction, residual - square / curvature * applied
+        direction = residual + residual @ residual / square * direction
+    return solution
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])

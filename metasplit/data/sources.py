@@ -1,0 +1,52 @@
+"""Notices when the files behind a store change, from their names, sizes and modification times."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from metasplit.data.readers.base import Found
+from metasplit.errors import MetasplitError
+from metasplit.files import write_atomically
+
+WATCHED = "sources.txt"
+
+
+def signature(found: Found) -> str:
+    try:
+        return _stamp(map(os.fsencode, found.files), ascii((found.form, found.layout)))
+    except OSError as error:
+        raise MetasplitError(
+            f"Cannot read {os.fsdecode(error.filename)}: {error.strerror}. Restore or remove it."
+        ) from error
+
+
+def watch_list(found: Found, root: Path) -> bytes:
+    """The source files and their folders, whose times change when a file is added, led by their joint stamp."""
+    folders = {Path(folder) for folder in {os.path.dirname(file) for file in found.files}}
+    folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(root)}
+    paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *found.files)]
+    return b"\0".join([_stamp(paths).encode(), *paths])
+
+
+def watch(store_folder: Path, paths: bytes) -> None:
+    with contextlib.suppress(MetasplitError):  # a read-only cache still opens, only more slowly
+        write_atomically(store_folder / WATCHED, paths)
+
+
+def untouched(store_folder: Path) -> bool:
+    """True saves listing the folders and parsing the split lists again."""
+    try:
+        stamp, *paths = (store_folder / WATCHED).read_bytes().split(b"\0")
+        return _stamp(paths).encode() == stamp
+    except OSError:
+        return False
+
+
+def _stamp(paths: Iterable[bytes], salt: str = "") -> str:
+    digest = hashlib.sha256(salt.encode())
+    for path in paths:
+        status = os.stat(path)
+        digest.update(b"%b\0%d\0%d\0" % (path, status.st_size, status.st_mtime_ns))
+    return digest.hexdigest()[:16]

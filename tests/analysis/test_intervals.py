@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from metasplit.analysis.intervals import estimate
+
+
+def test_both_intervals_agree_with_scipys_paired_test():
+    first, second = np.random.default_rng(0).normal(size=(2, 4, 30))
+    found = estimate(first - second)
+    for axis, half in ((0, found.over_episodes), (1, found.over_seeds)):
+        expected = stats.ttest_rel(first.mean(axis), second.mean(axis)).confidence_interval()
+        assert (found.mean - half, found.mean + half) == pytest.approx(expected)
+    assert estimate(first[:1] + 100).excludes_zero is None
+
+
+@pytest.mark.parametrize(("seed_spread", "episode_spread"), [(0, 0), (0.1, 0), (0, 1), (0.1, 1)])
+def test_without_a_true_difference_the_intervals_exclude_zero_one_time_in_twenty(seed_spread, episode_spread):
+    rng = np.random.default_rng(0)
+    nulls = [
+        estimate(
+            rng.normal(size=(3, 100)) + seed_spread * rng.normal(size=(3, 1)) + episode_spread * rng.normal(size=100)
+        )
+        for _ in range(2000)
+    ]
+    # Each interval is exact for the variation that it covers, and the verdict needs both.
+    if not episode_spread:
+        assert np.mean([abs(null.mean) > null.over_seeds for null in nulls]) == pytest.approx(0.05, abs=0.012)
+    if not seed_spread:
+        assert np.mean([abs(null.mean) > null.over_episodes for null in nulls]) == pytest.approx(0.05, abs=0.012)
+    assert np.mean([null.excludes_zero for null in nulls]) < 0.08

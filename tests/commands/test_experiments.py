@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from metasplit.composition import CONFIGS
+from tests.helpers import make_pictures, results_in, write_split_folders
+
+RUNS = {
+    "table1": 16,
+    "table2": 6,
+    "matched": 5,
+    "tuned": 3,
+    "zhou": 1,
+    "minibatch": 2,
+    "lam": 15,
+    "few-tasks": 15,
+    "search": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    pictures = make_pictures(classes=(20, 16, 20))
+    doubled = {
+        split: {name: images.repeat(2, 0) for name, images in classes.items()} for split, classes in pictures.items()
+    }
+    paths = f"data.root={write_split_folders(folder / 'root', doubled)}", f"data.cache={folder / 'cache'}"
+    return (
+        *paths,
+        "data.size=16",
+        "model.filters=16",
+        "steps=2",
+        "meta_batch=1",
+        "eval.episodes=2",
+        "eval.val_episodes=1",
+        "eval.val_batches=1",
+    )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
+def test_every_experiment_runs_for_two_steps(cli, quick, name):
+    cli("train", f"experiment={name}", *quick, *["hydra.sweeper.n_trials=2"] * (name == "search"))
+    runs = list(results_in("runs").values())
+    assert len(runs) == RUNS[name]
+    assert all((run["test"] is None) == (name == "search") for run in runs)
+    if name == "table1":
+        assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 8
+    if name == "matched":
+        assert (
+            len(
+                {
+                    repr([v for k, v in run["identity"].items() if k.startswith(("inner", "outer", "lam"))])
+                    for run in runs
+                }
+            )
+            == 1
+        )
+    if name in ("few-tasks", "search"):
+        cli("report")
+        assert Path("runs/report/table1_train_tasks.png").is_file() == (name == "few-tasks")
+
+
+def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
+    cli("train", "experiment=table1", "column=tiered-10w1s", "method=train-val", "seed=0,1", *quick)
+    assert [(run["data"], run["way"], run["seed"]) for run in results_in("runs").values()] == [
+        ("tiered-imagenet", 10, 0),
+        ("tiered-imagenet", 10, 1),
+    ]

@@ -1,0 +1,114 @@
+"""Real processes: signals, torchrun, and Hydra's launchers."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import metasplit
+from metasplit.commands.sweeps import claim
+from metasplit.training.engine import Engine
+from tests.helpers import ENVIRONMENT, REPOSITORY, arguments, results_in, scores_in
+
+TRAIN = [sys.executable, str(REPOSITORY / "scripts" / "train.py")]
+
+
+def start(*command):
+    return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process):
+    printed, _ = process.communicate(timeout=300)
+    assert process.returncode == 0, printed
+    return printed
+
+
+def wait_for(pattern, process):
+    while not list(Path("runs").glob(pattern)):
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.01)
+
+
+def test_after_kill_9_a_waiting_job_takes_over_and_ends_the_same(tiny):
+    settings = tiny | {"steps": 150, "checkpoint_every": 5}
+    process = start(*TRAIN, *arguments(settings))
+    wait_for("*/last.pt", process)
+    process.send_signal(signal.SIGSTOP)
+    killer = subprocess.Popen(["sh", "-c", f"sleep 1; kill -9 {process.pid}"])
+    resumed = metasplit.train(**settings).results  # waits for the lock
+    process.communicate()
+    assert (killer.wait(), process.returncode) == (0, -9)
+    assert 0 < resumed["resumed_from_step"] < 150
+    assert resumed["test"] == metasplit.train(**settings, out="whole").results["test"]
+
+
+@pytest.mark.parametrize("meta_batch", [3, 1])
+def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch):
+    settings = tiny | {"method": "train-val", "precision": "float64", "meta_batch": meta_batch, "eval.episodes": 9}
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    printed = finish(
+        start(
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            *rendezvous,
+            TRAIN[1],
+            *arguments(settings),
+        )
+    )
+    (two,), one = results_in("runs").values(), metasplit.train(**settings, out="alone").results
+    assert two["processes"] == 2 and printed.count("test: accuracy") == 1
+    assert two["test"] == pytest.approx(one["test"], abs=1e-9)
+    assert two["diagnostics"] == pytest.approx(one["diagnostics"], abs=1e-9)
+    assert len(list(Path("runs").glob("*/events*"))) == 1
+
+
+@pytest.mark.parametrize("launcher", ["parallel", "submitit_local"])
+def test_a_launchers_sweep_equals_a_serial_one(tiny, cli, launcher):
+    sweep = ["-m", *arguments(tiny), "method=train-val", "seed=0,1"]
+    jobs = ["hydra.launcher.n_jobs=2"] if launcher == "parallel" else []
+    finish(start(*TRAIN, *sweep, f"hydra/launcher={launcher}", *jobs))
+    cli("train", *sweep, "out=serial")
+    assert len(scores_in("runs")) == 2
+    assert scores_in("runs") == scores_in("serial")
+
+
+def test_a_pre_empted_job_has_saved_before_submitits_handler_requeues_it(tiny, monkeypatch):
+    saved, step = [], Engine.step
+
+    def requeue(number, frame):
+        saved.append(torch.load(next(Path("runs").glob("*/last.pt")), weights_only=True)["step"])
+        if number == signal.SIGUSR2:  # submitit ignores the SIGTERM that Slurm sends first
+            sys.exit(-1)
+
+    def announce(self, state, number, diagnose):
+        if number in (0, 2):
+            signal.raise_signal(signal.SIGUSR2 if number else signal.SIGTERM)
+        return step(self, state, number, diagnose)
+
+    earlier = {number: signal.signal(number, requeue) for number in (signal.SIGTERM, signal.SIGUSR2)}
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Engine, "step", announce)
+        metasplit.train(**tiny)
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+    assert saved == [1, 3]
+    assert metasplit.train(**tiny).results["resumed_from_step"] == 3
+
+
+def test_jobs_claim_different_gpus_and_free_them(tmp_path):
+    with claim(tmp_path, 2) as first:
+        with claim(tmp_path, 2) as second:
+            assert (first, second) == (0, 1)
+        with claim(tmp_path, 2) as third:
+            assert third == 1
+
+
+def test_the_slurm_config_composes_and_requeues(cli):
+    printed = cli("train", "hydra/launcher=slurm", "--cfg", "hydra")
+    assert "SlurmLauncher" in printed and "max_num_timeout: 20" in printed

@@ -1,0 +1,69 @@
+import logging
+import sys
+
+import pytest
+import torch
+
+from metasplit.commands.main import main
+from tests.helpers import make_pictures, write_split_folders
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, seed and logging."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["metasplit"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(logging.getLogger("metasplit"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("metasplit"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("metasplit"), "disabled", False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pictures():
+    return make_pictures()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, pictures):
+    """Settings for a run of a fraction of a second, on small class folders."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write_split_folders(folder / "root", pictures)
+    return {
+        "data": "folder",
+        "data.root": str(folder / "root"),
+        "data.cache": str(folder / "cache"),
+        "data.size": 16,
+        "model.filters": 16,
+        "way": 3,
+        "steps": 4,
+        "meta_batch": 2,
+        "device": "cpu",
+        "inner.steps": 2,
+        "eval.inner_steps": 2,
+        "eval.episodes": 8,
+        "eval.val_episodes": 4,
+    }
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns what it printed or, with `fails`, its error."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        if not fails:
+            main([str(argument) for argument in arguments])
+            return capsys.readouterr().out
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        assert stop.value.code.startswith("error: ")
+        return stop.value.code
+
+    return run

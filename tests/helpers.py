@@ -1,0 +1,97 @@
+import csv
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from metasplit.composition import compose
+from metasplit.data.preparation import open_episodes, open_store
+from metasplit.training.engine import Engine
+from metasplit.training.hardware import resolve_hardware
+
+REPOSITORY = Path(__file__).parent.parent
+SPLITS = ("train", "val", "test")
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
+
+
+def make_pictures(seed=0, classes=(5, 4, 4), size=16, signal=0.25):
+    """{split: {wnid: (images, size, size, 3)}}. Each class is a pattern under noise, and they differ in size."""
+    rng, pictures, number = np.random.default_rng(seed), {}, 0
+    for split, count in zip(SPLITS, classes, strict=True):
+        pictures[split] = {}
+        for index in range(count):
+            number += 1
+            pattern = rng.uniform(0, 255, (size // 4, size // 4, 3)).repeat(4, 0).repeat(4, 1)
+            noise = rng.uniform(0, 255, (8 + index % 3, size, size, 3))
+            pictures[split][f"n{number:08}"] = (signal * pattern + (1 - signal) * noise).astype(np.uint8)
+    return pictures
+
+
+def save(path, pixels):
+    """Losslessly, whatever the suffix says."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, "PNG")
+
+
+def write_classes(folder, classes):
+    for name, images in classes.items():
+        for index, pixels in enumerate(images):
+            save(folder / name / f"{index:02}.png", pixels)
+
+
+def write_split_folders(root, pictures, names=SPLITS):
+    for name, classes in zip(names, pictures.values(), strict=True):
+        write_classes(root / name, classes)
+    return root
+
+
+def write_image_lists(root, pictures):
+    root.mkdir(exist_ok=True)
+    for split, classes in pictures.items():
+        rows = [
+            (f"{name}{i + 1:08}.jpg", name, pixels)
+            for name, images in classes.items()
+            for i, pixels in enumerate(images)
+        ]
+        for file, _, pixels in rows:
+            save(root / "images" / file, pixels)
+        with (root / f"{split}.csv").open("w", newline="") as table:
+            csv.writer(table, lineterminator="\n").writerows([("filename", "label"), *(row[:2] for row in rows)])
+    return root
+
+
+def all_pixels(pictures):
+    return np.concatenate([images for classes in pictures.values() for images in classes.values()])
+
+
+def store_of(root, name="folder", **data):
+    return open_store(compose({"data": {"name": name, "root": str(root), "size": 16, "cache": "cache", **data}}).data)
+
+
+def engine_of(settings):
+    composed = compose(settings)
+    return Engine(composed, open_episodes(composed.data), resolve_hardware(composed))
+
+
+def arguments(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def weights_of(run, name="last.pt"):
+    return torch.cat([w.flatten() for w in torch.load(Path(run) / name, weights_only=True)["weights"].values()])
+
+
+def results_in(out):
+    return {path.parent.name: json.loads(path.read_text()) for path in sorted(Path(out).glob("*/results.json"))}
+
+
+def scores_in(out):
+    return {name: (results["val"], results["test"]) for name, results in results_in(out).items()}
+
+
+def relative_error(found, expected):
+    found, expected = torch.as_tensor(found).detach().cpu(), torch.as_tensor(expected).detach().cpu()
+    return float((found - expected).norm() / expected.norm())

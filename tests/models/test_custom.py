@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+import metasplit
+from metasplit import MetasplitError
+from metasplit.benchmark.contenders import generic_weights
+from metasplit.composition import CONFIGS
+from tests.helpers import engine_of, relative_error, weights_of
+
+OWN = {"model._target_": "tests.own_code.Net", "model.head": "fc"}
+
+
+@pytest.mark.parametrize("method", sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml")))
+def test_an_own_module_trains_with_every_method(tiny, method):
+    settings = tiny | OWN | {"method": method, "steps": 2}
+    assert not torch.equal(weights_of(metasplit.train(**settings)), engine_of(settings).initial_state().w0)
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+@pytest.mark.parametrize("batch_norm", ["transductive", "inductive"])
+def test_the_plain_conv4_as_an_own_module_equals_the_built_in_one(tiny, chunk, batch_norm):
+    settings = tiny | {"method": "train-val", "precision": "float64", "eval.batch_norm": batch_norm}
+    own = {"model._target_": "metasplit.models.plain_conv4.plain_conv4", "model.head": "head", "compute.chunk": chunk}
+    built_in, wrapped = engine_of(settings), engine_of(settings | own | {"model.args": {"filters": 16, "size": 16}})
+    w0 = generic_weights(built_in)
+    assert relative_error(wrapped.meta_gradient(w0, 0)[0], built_in.meta_gradient(w0, 0)[0]) < 1e-9
+    assert wrapped.score(w0, "test", range(3))["loss"] == pytest.approx(built_in.score(w0, "test", range(3))["loss"])
+
+
+def test_frozen_weights_stay_and_are_stored_and_shared_ones_learn(tiny):
+    settings = (
+        tiny | OWN | {"method": "train-val", "model.adapt": [], "model.shared": ["neck"], "model.batch_norm": "frozen"}
+    )
+    run, fresh = metasplit.train(**settings), engine_of(settings).model
+    saved = torch.load(run.path / "best.pt", weights_only=True)
+    assert {name.split(".")[0] for name in saved["weights"]} == {"neck", "fc"}
+    assert {"body.0.weight", "neck.2.running_mean"} <= set(saved["fixed"])
+    torch.testing.assert_close(saved["fixed"], fresh.fixed_state(), rtol=0, atol=0)
+    assert not torch.equal(saved["weights"]["neck.1.weight"], fresh.initial_weights(3, 0)["neck.1.weight"])
+    assert metasplit.evaluate(run)["test"] == run.results["test"]
+
+
+def test_resnet18_trains_its_last_block_and_head_only(tiny):
+    changes = {
+        "model": "resnet18",
+        "model.args.weights": None,
+        "steps": 1,
+        "shot": 1,
+        "eval.episodes": 2,
+        "eval.val_episodes": 1,
+    }
+    run = metasplit.train(**tiny | changes)
+    trained = torch.load(run.path / "best.pt", weights_only=True)["weights"]
+    assert all(name.startswith(("layer4.1.", "fc.")) for name in trained)
+    assert trained["fc.weight"].shape == (3, 512) and trained["fc.weight"].any()
+
+
+def test_editing_the_modules_source_starts_another_run(tiny, tmp_path, monkeypatch):
+    source = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(768, 2))\n"
+    (tmp_path / "edited_net.py").write_text(source)
+    settings = tiny | {"model._target_": "edited_net.net", "model.head": "1", "steps": 0}
+    first = metasplit.train(**settings)
+    (tmp_path / "edited_net.py").write_text(source.replace("nn.Flatten()", "nn.Flatten(1)"))
+    assert metasplit.train(**settings).path != first.path
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model._target_": "nowhere.Net"}, "model._target_=nowhere.Net cannot be imported"),
+        ({"model.head": "head"}, "model.head=head.*neck.1, fc"),
+        ({"model.head": "neck.1"}, "model.head|fails on images"),
+        ({"model.adapt": ["layer4"]}, "model.adapt has 'layer4'"),
+        ({"model.args": {"depth": 2}}, "model.args"),
+        ({"data.size": 20}, "data.size"),
+        ({"model.shared": ["neck"]}, "no gradient to weights that do not adapt"),
+    ],
+)
+def test_mistakes_name_their_key(tiny, change, message):
+    with pytest.raises(MetasplitError, match=message):
+        metasplit.train(**tiny | OWN | change)

@@ -1,0 +1,74 @@
+"""These need neither Hydra nor any data."""
+
+import pytest
+import torch
+
+import metasplit
+from metasplit.benchmark.contenders import disagreement, generic_weights
+from metasplit.data import image_episodes
+from metasplit.training.graphs import CheckedReplay
+from tests.helpers import engine_of, relative_error
+
+pytestmark = pytest.mark.cuda
+GPU = {"device": "cuda", "meta_batch": 5, "inner.batch": None}
+METHODS = ["train-train", "train-val", "cross-val", "maml", "anil"]
+
+
+@pytest.mark.parametrize("method", ["train-train", "train-val"])
+@pytest.mark.parametrize("chunk", [1, 2, 8])
+def test_meta_gradients_equal_the_plain_loops(tiny, method, chunk):
+    engine = engine_of(tiny | GPU | {"method": method, "precision": "float64", "compute.chunk": chunk, "data.size": 19})
+    with engine.running():
+        assert max(disagreement(engine).values()) < 1e-8
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_graph_is_trusted_and_follows_the_cpu(tiny, method):
+    settings = tiny | GPU | {"method": method, "precision": "float64"}
+    gpu, cpu = engine_of(settings), engine_of(settings | {"device": "cpu"})
+    with gpu.running():
+        for step in range(4):
+            w0 = generic_weights(cpu) * (1 + step / 10)
+            assert relative_error(gpu.meta_gradient(w0.cuda(), step)[0], cpu.meta_gradient(w0, step)[0]) < 1e-8
+        assert gpu.executor.graph_states() == ["trusted"]
+
+
+def test_a_step_never_waits_for_the_gpu(tiny):
+    engine = engine_of(tiny | GPU | {"method": "train-val", "steps": 10})
+    with engine.running():
+        state = engine.initial_state()
+        for step in range(3):
+            state, _ = engine.step(state, step)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            state, _ = engine.step(state, 3)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert state.updates == 4
+
+
+def test_a_function_that_cannot_be_captured_runs_eagerly():
+    replay = CheckedReplay(lambda x: {"loss": x * x.sum().item()})
+    for x in torch.randn(3, 4, device="cuda"):
+        torch.testing.assert_close(replay(x)["loss"], x * x.sum())
+    assert replay.state == "eager"
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3])
+def test_resident_and_streamed_stores_give_the_cpus_episodes(tiny, monkeypatch, share):
+    monkeypatch.setattr(image_episodes, "RESIDENT_SHARE", share)
+    engine = engine_of(tiny | GPU | {"data.augment": True, "data.rotations": True})
+    expected = engine.training_episodes(range(4)).inputs
+    with engine.running():
+        assert (engine.episodes._resident is not None) == bool(share)
+        assert torch.equal(engine.training_episodes(range(4)).inputs.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"precision": "bfloat16"}, {"compute.tf32": True}, {"compute.deterministic": True}], ids=str
+)
+def test_a_whole_run_is_scored_again_on_the_cpu(tiny, change):
+    run = metasplit.train(**tiny | {"device": "auto", "method": "train-val"} | change)
+    assert run.results["device"] == "cuda:0"
+    again = metasplit.evaluate(run, device="cpu", precision="float32")
+    assert again["test"]["loss"] == pytest.approx(run.results["test"]["loss"], rel=0.1)

@@ -1,0 +1,157 @@
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights, peers
+from metasplit.composition import CONFIGS, compose
+from metasplit.data.preparation import open_episodes
+from metasplit.errors import MetasplitError
+from metasplit.settings import OuterSettings
+from metasplit.training import hardware
+from metasplit.training.engine import Engine
+from metasplit.training.evaluation import evaluate_split
+from metasplit.training.optimizer import OuterState, outer_rate, outer_update
+from tests.helpers import engine_of, relative_error
+
+METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
+EXACT = {"precision": "float64", "meta_batch": 5, "inner.batch": None, "inner.steps": 3, "data.size": 19}
+
+
+@pytest.mark.parametrize("method", ["train-train", "train-val"])
+@pytest.mark.parametrize(("kernels", "chunk"), [("native", 1), ("portable", 1), ("portable", 2), ("portable", 7)])
+def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, chunk):
+    engine = engine_of(tiny | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
+    assert max(disagreement(engine).values()) < 1e-9
+    w0, episodes = generic_weights(engine), engine.episodes.draw("test", 0, range(3), engine.evaluation_shape("test"))
+    assert engine.score(w0, "test", range(3))["loss"] == pytest.approx(
+        peers(engine, w0)[PLAIN].test_losses(episodes), 1e-9
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_kernels_agree_for_every_method_with_negative_scales(tiny, method):
+    settings = tiny | EXACT | {"method": method, "meta_batch": 2, "inner.batch": 4}
+    native, portable = engine_of(settings), engine_of(settings | {"compute.chunk": 2})
+    assert (native.hardware.kernels, portable.hardware.kernels) == ("native", "portable")
+    w0 = 0.3 * torch.randn_like(generic_weights(native))
+    assert relative_error(native.meta_gradient(w0, 0)[0], portable.meta_gradient(w0, 0)[0]) < 1e-9
+
+
+def test_the_number_of_cores_changes_no_bit(tiny):
+    one, three = (engine_of(tiny | {"method": "train-val", "meta_batch": 5, "compute.workers": n}) for n in (1, 3))
+    with one.running(), three.running():
+        assert torch.equal(*(engine.meta_gradient(generic_weights(one), 0)[0] for engine in (one, three)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"method": method} for method in METHODS),
+        {"inner.optimizer": "adam", "inner.batch": 4, "data.augment": True, "data.rotations": True},
+        {"method": "train-val", "cg.curvature": "gauss-newton", "eval.batch_norm": "inductive"},
+    ],
+    ids=str,
+)
+def test_a_meta_step_reads_nothing_back(tiny, change):
+    """Tensors on the meta device have no values, so any read-back or branch on data raises."""
+    settings = compose(tiny | {"compute.chunk": 2, "inner.batch": None} | change)
+    engine = Engine(
+        settings, open_episodes(settings.data), hardware.Hardware(torch.device("meta"), "float32", "portable")
+    )
+    engine.episodes.move_to(engine.hardware.device)
+    state, figures = engine.step(engine.initial_state(), 0, diagnose=True)
+    scores = engine.examinees["val"].score(
+        state.w0, *engine.episodes.draw("val", 0, [0, 1], engine.evaluation_shape("val"))
+    )
+    assert all(value.is_meta for value in (*state, *figures.values(), *scores.values()))
+    with pytest.raises(RuntimeError):
+        float(figures["loss"])
+
+
+class PeakBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def peak_bytes(settings, work):
+    engine = engine_of(settings | {"compute.workers": 1, "compute.kernels": "portable", "meta_batch": 1})
+    with PeakBytes() as memory:
+        work(engine)
+    return memory.peak
+
+
+@pytest.mark.parametrize(("method", "flat"), [("train-train", True), ("train-val", True), ("maml", False)])
+def test_memory_does_not_grow_with_inner_steps_unless_they_are_unrolled(tiny, method, flat):
+    few, many = (
+        peak_bytes(
+            tiny | {"method": method, "inner.steps": steps}, lambda engine: engine.step(engine.initial_state(), 0)
+        )
+        for steps in (5, 100 if flat else 10)
+    )
+    assert (many <= 1.1 * few) == flat
+
+
+def test_memory_does_not_grow_with_test_episodes(tiny):
+    few, many = (
+        peak_bytes(tiny | {"eval.episodes": count}, lambda e: evaluate_split(e, e.model.initial_weights(3, 0), "test"))
+        for count in (4, 40)
+    )
+    assert many <= 1.01 * few
+
+
+@pytest.mark.parametrize(("name", "kind"), [("adam", torch.optim.Adam), ("sgd", torch.optim.SGD)])
+def test_the_outer_update_matches_pytorchs_and_drops_non_finite_gradients(name, kind):
+    weights = torch.randn(6, dtype=torch.float64, requires_grad=True)
+    optimizer, state = kind([weights], lr=0.1), OuterState.start(weights.detach().clone())
+    settings = OuterSettings(optimizer=name, clip=2.0)
+    for gradient in torch.randn(8, 6, dtype=torch.float64):
+        for spoilt in (torch.nan, torch.inf):
+            state, _ = outer_update(state, gradient.index_fill(0, torch.tensor(0), spoilt), 0.1, settings)
+        state, norm = outer_update(state, gradient, 0.1, settings)
+        weights.grad = gradient.clone()
+        assert norm == torch.nn.utils.clip_grad_norm_(weights, 2.0)
+        optimizer.step()
+    torch.testing.assert_close(state.w0, weights.detach(), rtol=1e-5, atol=1e-6)
+    assert state.updates == 8
+
+
+def test_schedules():
+    rates = {
+        name: [outer_rate(OuterSettings(lr=3, schedule=name), s, 3) for s in range(3)]
+        for name in ("linear", "cosine", "constant")
+    }
+    assert rates == {"linear": pytest.approx([3, 2, 1]), "cosine": pytest.approx([3, 2.25, 0.75]), "constant": [3] * 3}
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernels", "expected"),
+    [("avx2", "portable", "float32"), ("avx512_bf16", "portable", "bfloat16"), ("amx_bf16", "auto", "float32")],
+)
+def test_auto_precision_and_that_a_resumed_run_keeps_it(tiny, monkeypatch, flags, kernels, expected):
+    monkeypatch.setattr(hardware, "_cpu_info", lambda: f"flags: {flags}")
+    settings = compose(tiny | {"data.size": 84, "compute.kernels": kernels})
+    assert hardware.resolve_hardware(settings).precision == expected
+    for earlier in ("float32", "bfloat16"):
+        assert hardware.resolve_hardware(settings, {"precision": earlier}).precision == earlier
+
+
+def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    settings = tiny | {"model.filters": 112}
+    assert hardware.resolve_hardware(compose(settings)).kernels == "portable"
+    assert "no-such-compiler" in caplog.text
+    with pytest.raises(MetasplitError, match="no-such-compiler"):
+        hardware.resolve_hardware(compose(settings | {"compute.kernels": "native"}))

@@ -96,14 +96,9 @@ def test_contenders(engine: Engine, threads: int) -> dict[str, Contender]:
     }
 
 
-def _floor(engine: Engine, convolutions: Callable[[], None]) -> Contender:
+def _floor(engine: Engine, convolutions: Callable[[], object]) -> Contender:
+    """Spread over the cores as the engine's tasks are."""
     executor = engine.executor
     chunks = range(0, engine.settings.meta_batch, executor.chunk)
-    return Contender(
-        lambda: (
-            list(executor.pool.map(lambda _: convolutions(), chunks))
-            if executor.workers > 1
-            else [convolutions() for _ in chunks]
-        ),
-        1,
-    )
+    each = executor.pool.map if executor.workers > 1 else map
+    return Contender(lambda: list(each(lambda _: convolutions(), chunks)), 1)

@@ -5,6 +5,7 @@ It shares no arithmetic with the engine, so it is also the reference that the en
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +99,7 @@ class TorchoptLoop(PlainLoop):
         # Only this function's derivatives are used, so damping enters as a larger λ.
         lam = self.settings.lam + self.settings.cg.damping
 
-        def loss(weights: Sequence[Tensor], images: Tensor, labels: Tensor) -> Tensor:
+        def loss(weights: Any, images: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(
                 torch.func.functional_call(self.learner, dict(zip(names, weights, strict=True)), images), labels
             )

@@ -31,11 +31,13 @@ def explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith("hydra/"):
         return f"{message.splitlines()[0]}. Its plugin may be missing: install the extra joblib, slurm or optuna."
     if isinstance(error, MissingConfigException) and error.options:
-        return f"There is no {'='.join(str(error.missing_cfg_file).rsplit('/', 1))}. Choose from {', '.join(error.options)}."
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"There is no {group}={option}. Choose from {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
-        return f"Cannot read {error.override!r}. Write key=value, and quote a value with special characters: key='\"value\"'."
+        return f"Cannot read {error.override!r}. Write key=value or, with special characters, key='\"value\"'."
     if match := re.match(r"Could not override '([^']+)'", message):
-        return f"There is no setting {match[1]}.{suggestion(match[1], [*keys(Settings), 'method', 'data', 'model', 'experiment'])}"
+        known = [*keys(Settings), "method", "data", "model", "experiment"]
+        return f"There is no setting {match[1]}.{suggestion(match[1], known)}"
     if match := re.match(r"Ambiguous value for argument '(.+)'", message):
         return f"{match[1]} lists several values. Add -m to sweep over them."
     return message.splitlines()[0].rpartition("MetasplitError raised while resolving interpolation: ")[2]

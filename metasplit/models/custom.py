@@ -18,7 +18,7 @@ from metasplit.settings import ModelSettings
 
 
 class TaskBatchNorm(nn.Module):
-    """Batch norm without running statistics. With `support` set, only that many leading examples give the statistics."""
+    """Batch norm without running statistics. If `support` is set, that many leading examples give them."""
 
     def __init__(self, original: _BatchNorm) -> None:
         super().__init__()

@@ -79,7 +79,7 @@ class Engine:
         return state, figures | {"gradient_norm": norm}
 
     def evaluation_shape(self, split: str) -> Shape:
-        """Adapting costs far more than predicting, so a validation task predicts several batches if it has the images."""
+        """Adapting costs far more than predicting, so a validation task predicts several batches where it can."""
         (way, shot), evaluation = self.settings.support_shape(split), self.settings.eval
         room = (self.episodes.capacity(split)[0].per_class - shot) // evaluation.queries
         batches = max(1, min(evaluation.val_batches, room)) if split == "val" else 1

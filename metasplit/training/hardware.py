@@ -58,7 +58,7 @@ def resolve_device(name: str) -> torch.device:
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= count:
         raise MetasplitError(
             f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu or device=auto."

@@ -47,7 +47,7 @@ def classify(folder: RunFolder, support: Path, query: Path, overrides: Mapping[s
     names, counts = list(classes), torch.tensor([len(files) for files in classes.values()])
     labels = torch.repeat_interleave(counts)
     importance = (len(labels) / (len(counts) * counts[labels].double())).to(hardware.device, hardware.weight_dtype)
-    predictions = []
+    predictions: list[Prediction] = []
     with numerics(settings.compute, hardware.device):
         examples = learner.objective(load([file for files in classes.values() for file in files], labels), importance)
         weights = learner.adapt_for_test(learner.vector(checkpoint["weights"]), examples, tasks=1)

@@ -45,7 +45,7 @@ def read_cache_pickles(request: Request) -> Found | None:
 
 
 def read_category_pickles(request: Request) -> Found | None:
-    """Gidaris's and MetaOptNet's. `train_phase_val` and `train_phase_test` hold training classes, and are left alone."""
+    """Gidaris's and MetaOptNet's. `train_phase_val` and `train_phase_test` hold training classes, and are ignored."""
     patterns = "miniImageNet_category_split_{}.pickle", "miniImageNet_category_split_{}_phase_train.pickle"
     mini = find_splits(request.root, *patterns)
     files = mini or find_splits(request.root, "CIFAR_FS_{}.pickle")
@@ -62,7 +62,7 @@ def read_category_pickles(request: Request) -> Found | None:
 
 
 def read_tiered(request: Request) -> Found | None:
-    """PNG pickles or npz files, beside pickled labels. Where there are both, the npz files were made from the pickles."""
+    """PNG pickles or npz files, beside pickled labels. Where there are both, the pickles are the originals."""
 
     def find(ending: str) -> dict[str, Path] | None:
         return find_splits(request.root, "{}_" + ending, "tiered-imagenet-{}_" + ending)

@@ -1,8 +1,9 @@
-"""Conv-4's primitives in PyTorch. Tasks are channel groups: a feature map is (images, tasks·channels, rows, columns)."""
+"""Conv-4's primitives in PyTorch. Tasks are channel groups: a map is (images, tasks·channels, rows, columns)."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from metasplit.models.kernels.autograd import Conv
 
@@ -19,7 +20,7 @@ class PortableKernels:
 
     def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
         shape = (grad.shape[1], x.shape[1] // tasks, 3, 3)
-        return torch.nn.grad.conv2d_weight(x, shape, grad, padding=1, groups=tasks)
+        return conv2d_weight(x, shape, grad, padding=1, groups=tasks)
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The pooled map, the winner of each window, and the mean and variance of each channel before pooling."""

@@ -1,0 +1,68 @@
+"""The examples in the docs run as they are written, on a smaller budget."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from metasplit import api
+from metasplit.composition import compose
+from metasplit.schema import keys
+from metasplit.settings import Settings
+from tests.helpers import REPOSITORY, arguments, make_pictures, results_in, write_classes
+
+SHORT = {
+    "steps": 1,
+    "meta_batch": 1,
+    "eval.episodes": 2,
+    "eval.val_episodes": 1,
+    "eval.inner_steps": 2,
+    "data.size": 16,
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(encoding="utf-8"), re.S)
+
+
+@pytest.fixture
+def folders():
+    classes = make_pictures(classes=(15, 0, 0))["train"]
+    write_classes(Path("photos"), classes)
+    write_classes(Path("examples"), dict(list(classes.items())[:2]))
+    shutil.copytree("photos/n00000001", "new")
+
+
+@pytest.mark.parametrize("example", blocks("python.md", "python"), ids=lambda code: f"{len(code.splitlines())} lines")
+def test_python_examples(example, folders, monkeypatch):
+    if "learn2learn" in example:
+        pytest.importorskip("learn2learn")
+    monkeypatch.setattr(api, "compose", lambda settings: compose(settings | SHORT))
+    exec(example, {})
+    assert len(results_in("runs")) == 1
+
+
+def test_the_own_method_example(cli):
+    Path("my_rules.py").write_text(*blocks("methods.md", "python"))
+    Path("my_configs/method").mkdir(parents=True)
+    Path("my_configs/method/blended.yaml").write_text(*blocks("methods.md", "yaml"))
+    cli(*shlex.split(*blocks("methods.md", "sh"))[1:], *arguments(SHORT))
+    assert [(run["method"], run["n1"]) for run in results_in("runs").values()] == [("blended", 15)]
+
+
+def test_the_own_images_example(cli, folders):
+    commands = (
+        blocks("data.md", "sh")[1].replace("PHOTOS", "photos").replace("EXAMPLES", "examples").replace("NEW", "new")
+    )
+    train, predict = commands.splitlines()
+    cli(*train.split()[1:], *arguments(SHORT))
+    cli(*predict.replace("RUN_DIR", str(*Path("runs").iterdir())).split()[1:])
+    assert len(Path("labels.csv").read_text().splitlines()) == 9
+
+
+def test_every_key_is_documented():
+    pages = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
+    by_group = ("method.", "model.name", "data.name")
+    assert [key for key in keys(Settings) if f"`{key}" not in pages and not key.startswith(by_group)] == []

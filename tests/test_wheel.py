@@ -1,0 +1,18 @@
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from tests.helpers import ENVIRONMENT, REPOSITORY, arguments, results_in
+
+
+def test_the_wheel_holds_the_configs_and_kernels_and_trains_in_any_folder(tiny, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
+    subprocess.run(build, cwd=REPOSITORY, check=True)
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        wheel.extractall("site")
+    assert "metasplit.commands.main:main" in next(Path("site").glob("*/entry_points.txt")).read_text()
+    command = "import metasplit.commands.main as entry; assert '/site/' in entry.__file__; entry.main()"
+    environment = ENVIRONMENT | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([sys.executable, "-c", command, "train", *arguments(tiny)], env=environment, check=True)
+    assert [run["kernels"] for run in results_in("runs").values()] == ["native"]

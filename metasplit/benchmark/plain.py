@@ -4,6 +4,7 @@ It shares no arithmetic with the engine, so it is also the reference that the en
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -94,6 +95,8 @@ class TorchoptLoop(PlainLoop):
 
     def implicit(self, x: Tensor, y: Tensor) -> Tensor:
         import torchopt
+
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torchopt")
 
         n1, names = self.n1, [name for name, _ in self.network.named_parameters()]
         # Only this function's derivatives are used, so damping enters as a larger λ.

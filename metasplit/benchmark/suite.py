@@ -26,7 +26,8 @@ from metasplit.training.results import versions
 
 FORMAT_VERSION = 1
 METHODS = {"train-train": {"split": "whole", "rule": "envelope"}, "train-val": {"split": "holdout", "rule": "implicit"}}
-# Over eight steps, rounding flips some ReLUs and pooling windows, so only float64 can be held to many digits.
+# Rounding flips some ReLUs and pooling windows, and each inner step enlarges the effect. So the whole algorithm is
+# checked in float64 on small images, and the timed precision and size over two inner steps.
 TOLERANCE = {"float64": 1e-8, "float32": 0.1, "bfloat16": 0.5}
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,9 @@ def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
                 "float64": _check(
                     replace(settings, precision="float64", meta_batch=2, data=small), Path(folder), threads
                 ),
-                "timed": _check(replace(settings, meta_batch=1), Path(folder), threads),
+                "timed": _check(
+                    replace(settings, meta_batch=1, inner=replace(settings.inner, steps=2)), Path(folder), threads
+                ),
             }
             engine = _engine(settings, Path(folder))
             with engine.running():

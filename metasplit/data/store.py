@@ -93,7 +93,9 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
         classes[split.name] = split.classes
         fingerprint.update(repr((split.name, list(split.classes.values()))).encode())
         total = sum(split.classes.values())
-        for origin, pixels in tqdm(split.images, f"preparing {split.name}", total, unit="image", leave=False):
+        for origin, pixels in tqdm(
+            split.images, f"preparing {split.name}", total, unit="image", leave=False, delay=0.5
+        ):
             content = pixels.tobytes()
             file.write(content)
             digest = hashlib.sha256(content).digest()[:16]

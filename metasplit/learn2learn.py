@@ -36,7 +36,7 @@ class TasksetEpisodes(EpisodeSource):
         super().__init__()
         self._tasksets, self._white = dict(zip(SPLITS, (train, val, test), strict=True)), white
         self._lock = threading.Lock()
-        self._refuse_shared_classes()
+        self._refuse_leaks()
         digest, self._capacity = hashlib.sha256(repr(float(white)).encode()), {}
         for split in SPLITS:
             tasks = [self._sample(split, 0, index) for index in range(4)]
@@ -90,19 +90,24 @@ class TasksetEpisodes(EpisodeSource):
                 random.setstate(python_state)
                 np.random.set_state(numpy_state)
 
-    def _refuse_shared_classes(self) -> None:
+    def _refuse_leaks(self) -> None:
         """Labels can be compared only between Tasksets that sample from one data set, as those of its Omniglot do."""
         sources, labels = {}, {}
         for split, taskset in self._tasksets.items():
             sampled = getattr(taskset.task_transforms[0], "dataset", taskset.dataset)
             with self._seeded(episode_generator(split, 0, 0)):
-                rows = [item.index for _ in range(PROBED_TASKS) for item in taskset.sample_task_description()]
-            labels[split] = [str(sampled.indices_to_labels[row]) for row in rows]
+                tasks = [[item.index for item in taskset.sample_task_description()] for _ in range(PROBED_TASKS)]
+            if any(len(set(rows)) < len(rows) for rows in tasks):
+                raise MetasplitError(
+                    f"The {split} Taskset repeats images in a task, so queries would be in the support. "
+                    "Sample without replacement."
+                )
+            labels[split] = [str(sampled.indices_to_labels[row]) for rows in tasks for row in rows]
             while hasattr(sampled, "indices_to_labels") and hasattr(sampled, "dataset"):
                 sampled = sampled.dataset
-            sources[split] = sampled
+            sources[split] = sampled.fingerprint if isinstance(sampled, _StoreDataset) else id(sampled)
         for pair in itertools.combinations(SPLITS, 2):
-            if sources[pair[0]] is sources[pair[1]]:
+            if sources[pair[0]] == sources[pair[1]]:
                 refuse_shared_classes({split: labels[split] for split in pair}, "the Tasksets")
 
 
@@ -110,6 +115,7 @@ class _StoreDataset(Dataset[tuple[Tensor, int]]):
     def __init__(self, store: Store, split: str) -> None:
         first = sum(len(store.sizes[earlier]) for earlier in SPLITS[: SPLITS.index(split)])
         self.labels: list[int] = (first + np.repeat(np.arange(len(store.sizes[split])), store.sizes[split])).tolist()
+        self.fingerprint = store.fingerprint
         self._images = store.images[store.starts[split][0] :][: len(self.labels)]
 
     def __len__(self) -> int:
@@ -126,6 +132,8 @@ def meta_dataset(split: str, **settings: Any) -> Any:
     try:
         from learn2learn.data import MetaDataset
     except ImportError as error:
-        raise MetasplitError("learn2learn is not installed. Run scripts/install_learn2learn.sh.") from error
+        raise MetasplitError(
+            "learn2learn is not installed. Run scripts/install_learn2learn.sh, from metasplit's repository."
+        ) from error
     dataset = _StoreDataset(open_store(compose(settings).data), split)
     return MetaDataset(dataset, indices_to_labels=dict(enumerate(dataset.labels)))

@@ -65,12 +65,12 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     return cls(**arguments)
 
 
-def keys(cls: type, prefix: str = "") -> list[str]:
+def keys(cls: Any, prefix: str = "") -> list[str]:
     """Every dotted key of a settings dataclass."""
     return [
         key
         for name, hint in _fields(cls).items()
-        for key in (keys(hint, f"{prefix}{name}.") if _is_section(hint) else [prefix + name])
+        for key in (keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name])
     ]
 
 
@@ -98,10 +98,6 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
             merge(earlier if isinstance(earlier, Mapping) else {}, change) if isinstance(change, Mapping) else change
         )
     return merged
-
-
-def _is_section(hint: Any) -> bool:
-    return dataclasses.is_dataclass(hint)
 
 
 def _fields(cls: Any) -> dict[str, Any]:

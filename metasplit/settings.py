@@ -36,6 +36,11 @@ class ModelSettings(Section):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Positive, ...] = (1.0,)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._target_ is not None and self.name == "conv4":
+            object.__setattr__(self, "name", self._target_)
+
 
 @dataclass(frozen=True)
 class DataSettings(Section):

@@ -7,6 +7,8 @@ import torch
 from metasplit.commands.main import main
 from tests.helpers import make_pictures, write_split_folders
 
+torch.set_num_threads(1)  # tensors this small only lose by threads; the tests of workers ask for them
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():

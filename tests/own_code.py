@@ -22,3 +22,30 @@ class Net(nn.Module):
 def halved_envelope(task, w0):
     weights, _ = adapt(task, w0)
     return Outcome(task.lam / 2 * (w0 - weights), weights, metrics={"moved": (w0 - weights).norm(dim=1)})
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.fc = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True), nn.Linear(16, 2)
+
+    def forward(self, x):
+        return self.fc(self.layer(x[:, 0]).mean(1))
+
+
+class FunctionalNorm(nn.Module):
+    def __init__(self, softmax=False):
+        super().__init__()
+        self.fc, self.last = nn.Linear(768, 2), nn.Softmax(1) if softmax else nn.LogSoftmax(1)
+
+    def forward(self, x):
+        return self.last(self.fc(nn.functional.batch_norm(x, None, None, training=True).flatten(1)))
+
+
+class NormAndActivation(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def fused_norm():
+    return nn.Sequential(NormAndActivation(3))

@@ -66,3 +66,9 @@ def test_every_key_is_documented():
     pages = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
     by_group = ("method.", "model.name", "data.name")
     assert [key for key in keys(Settings) if f"`{key}" not in pages and not key.startswith(by_group)] == []
+
+
+def test_the_theory_example(capsys):
+    exec(*blocks("theory.md", "python"), {})
+    constants = [float(line.split()[2]) for line in capsys.readouterr().out.splitlines()]
+    assert constants == pytest.approx([3.04, 5.07], rel=0.02)

@@ -22,11 +22,11 @@ else:
     l2l = pytest.importorskip("learn2learn")
 
 
-def taskset(dataset, sampled=None):
+def taskset(dataset, sampled=None, replacement=False):
     sampled, transforms = sampled or dataset, l2l.data.transforms
     chain = [
         transforms.NWays(sampled, 3),
-        transforms.KShots(sampled, 7),
+        transforms.KShots(sampled, 7, replacement),
         transforms.LoadData(sampled),
         transforms.RemapLabels(sampled),
     ]
@@ -70,7 +70,7 @@ def test_its_conv4_trains_on_its_tasksets(datasets, tiny):
         metasplit.train(**tiny | {"way": 4}, episodes=episodes)
 
 
-def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets):
+def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets, tiny):
     everything = l2l.data.UnionMetaDataset(datasets)
     filtered = [
         l2l.data.FilteredMetaDataset(everything, list(labels)) for labels in (range(5), range(5, 9), range(9, 13))
@@ -78,6 +78,10 @@ def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets):
     assert TasksetEpisodes(*map(taskset, filtered)).capacity("val")[0] == (3, 7)
     with pytest.raises(metasplit.MetasplitError, match="is in both"):
         TasksetEpisodes(*(taskset(part, sampled=everything) for part in filtered))
+    with pytest.raises(metasplit.MetasplitError, match="is in both train and test"):
+        TasksetEpisodes(*map(taskset, [*datasets[:2], meta_dataset("train", **tiny)]))
+    with pytest.raises(metasplit.MetasplitError, match="without replacement"):
+        TasksetEpisodes(*(taskset(dataset, replacement=True) for dataset in datasets))
     with pytest.raises(metasplit.MetasplitError, match="white=255"):
         TasksetEpisodes(*map(taskset, datasets), white=255)
 

@@ -33,5 +33,6 @@ def main(arguments: Sequence[str]) -> None:
     checks = [row["disagreement"] for row in report["rows"] if "disagreement" in row]
     exact, timed = (max(max(check[kind].values()) for check in checks) for kind in ("float64", "timed"))
     print(
-        f"\nThe meta-gradients agree to {exact:.1g} in float64, and to {timed:.1g} in {report['precision']}.\nfile: {options.output}"
+        f"\nThe meta-gradients agree to {exact:.1g} in float64, and to {timed:.1g} in {report['precision']}.\nfile: "
+        f"{options.output}"
     )

@@ -45,6 +45,10 @@ class EpisodeSource(ABC):
         """What `results.json` records about the data."""
         return {}
 
+    def leaks(self) -> list[str]:
+        """Warnings about anything in the data that would raise the scores."""
+        return []
+
     def _send(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         # From pinned memory the copy is queued, so the host goes on to the next episodes while the GPU works.

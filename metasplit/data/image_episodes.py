@@ -13,6 +13,7 @@ from metasplit.data.store import Store
 from metasplit.settings import DataSettings
 
 TURNS = 4
+NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for activations
 
 
@@ -44,6 +45,18 @@ class ImageEpisodes(EpisodeSource):
             "images": {split: int(sizes.sum()) for split, sizes in self.store.sizes.items()},
             "duplicates_across_splits": len(self.store.manifest["duplicates"]),
         }
+
+    def leaks(self) -> list[str]:
+        scored = int(self.store.sizes["val"].sum() + self.store.sizes["test"].sum())
+        counts = {
+            "are in more than one split": len(self.store.manifest["duplicates"]),
+            "of val and test repeat another of their class": self.store.manifest["repeats"],
+        }
+        return [
+            f"{count} images {problem}, which raises the scores. Remove the copies."
+            for problem, count in counts.items()
+            if count > NEGLIGIBLE_COPIES * scored
+        ]
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
         generators = [episode_generator(split, seed, index) for index in indices]

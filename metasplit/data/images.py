@@ -40,6 +40,8 @@ def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None
         with Image.open(source, formats=[known for known in FORMATS if known in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if image.mode == "I" and image.format == "TIFF":
+                raise ValueError("32-bit or signed pixels have no agreed white; save it with 8 or 16 bits")
             ImageOps.exif_transpose(image, in_place=True)
             return conform(image, shape)
     except Image.DecompressionBombError:

@@ -36,6 +36,8 @@ def open_store(settings: DataSettings) -> Store:
     root = None if settings.name == "glyphs" else find_root(settings)
     refuse_inside("data.cache", settings.cache, root)
     if root and (root / MANIFEST).is_file():
+        if settings.lists:
+            raise MetasplitError(f"{root} is a prepared store, whose splits are fixed. Drop data.lists.")
         return _prepared_elsewhere(root, shape)
     lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
     origin = repr((str(root), lists, shape, settings.seed, settings.holdout))

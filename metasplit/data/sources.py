@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from metasplit.data.images import is_image
 from metasplit.data.readers.base import Found
 from metasplit.errors import MetasplitError
 from metasplit.files import write_atomically
@@ -25,6 +26,8 @@ def signature(found: Found) -> str:
 def watch_list(found: Found, root: Path) -> bytes:
     """The source files and their folders, whose times change when a file is added, led by their joint stamp."""
     folders = {Path(folder) for folder in {os.path.dirname(file) for file in found.files}}
+    with_images = {os.path.dirname(file) for file in found.files if is_image(os.path.basename(file))}
+    folders |= {Path(inner) for folder in with_images for inner, _, _ in os.walk(folder)}  # some may be empty so far
     folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(root)}
     paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *found.files)]
     return b"\0".join([_stamp(paths).encode(), *paths])

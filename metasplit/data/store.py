@@ -89,10 +89,12 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
     classes = {}
     first_seen: dict[bytes, tuple[str, str]] = {}
     duplicates: dict[bytes, list[tuple[str, str]]] = {}
+    repeats = 0
     for split in splits:
         classes[split.name] = split.classes
         fingerprint.update(repr((split.name, list(split.classes.values()))).encode())
         total = sum(split.classes.values())
+        labels, in_class = iter(np.repeat(np.arange(len(split.classes)), list(split.classes.values()))), set()
         for origin, pixels in tqdm(
             split.images, f"preparing {split.name}", total, unit="image", leave=False, delay=0.5
         ):
@@ -100,7 +102,10 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
             file.write(content)
             digest = hashlib.sha256(content).digest()[:16]
             fingerprint.update(digest)
+            in_class.add((int(next(labels)), digest))
             first = first_seen.setdefault(digest, (split.name, origin))
             if first[0] != split.name:
                 duplicates.setdefault(digest, [first]).append((split.name, origin))
-    return {"fingerprint": fingerprint.hexdigest()[:16], "classes": classes, "duplicates": list(duplicates.values())}
+        repeats += total - len(in_class) if split.name != "train" else 0
+    copies = {"duplicates": list(duplicates.values()), "repeats": repeats}
+    return {"fingerprint": fingerprint.hexdigest()[:16], "classes": classes, **copies}

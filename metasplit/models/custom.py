@@ -56,7 +56,8 @@ class CustomModel(Model):
         self._trained = [name for name in parameters if name in {*adapted, *self.shared, *self.head}]
         module.requires_grad_(False).to(device, dtype)
         self._thread = threading.local()
-        self._check_forward(torch.zeros(1, 2, size, size, channels, dtype=torch.uint8, device=device))
+        self._mixes_examples = False
+        self._probe(torch.randint(256, (1, 4, size, size, channels), generator=torch.Generator()).to(device))
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         weights = {name: self._module.get_parameter(name).detach().clone() for name in self._trained}
@@ -73,6 +74,8 @@ class CustomModel(Model):
         return ((inputs.to(self._dtype) / 255 - self._mean) / self._std).permute(0, 1, 4, 2, 3).contiguous()
 
     def forward(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
+        if statistics_from is not None and self._mixes_examples and batch.shape[1] > 1:
+            return torch.cat([self.forward(weights, query, statistics_from) for query in batch.split(1, dim=1)], dim=1)
         module = self._own_copy()
         support = None if statistics_from is None else statistics_from.shape[1]
         for layer in module.modules():
@@ -92,18 +95,26 @@ class CustomModel(Model):
             self._thread.module = copy.deepcopy(self._module, {id(tensor): tensor for tensor in tensors})
         return self._thread.module
 
-    def _check_forward(self, images: Tensor) -> None:
-        way = self._head_layer.out_features + 1
+    def _probe(self, images: Tensor) -> None:
+        """Checks that the module gives logits, and finds whether it mixes examples other than in batch-norm layers."""
+        way, x = self._head_layer.out_features + 1, self.prepare(images)
         weights = {name: value[None] for name, value in self.initial_weights(way, 0).items()}
-        shape = tuple(self.prepare(images).shape[1:])
         try:
-            outputs = self.forward(weights, self.prepare(images))
+            outputs = self.forward(weights, x)
         except Exception as error:
             raise MetasplitError(
-                f"The model fails on images of shape {shape}: {error}. Check data.size and data.channels."
+                f"The model fails on images of shape {tuple(x.shape[2:])}: {error}. Check data.size and data.channels."
             ) from error
-        if outputs.shape != (1, 2, way):
-            raise MetasplitError("The model does not return the logits of model.head. Name its last nn.Linear there.")
+        # A zero head gives zeros, or after log-softmax, which is harmless, negative numbers.
+        if outputs.shape != (1, 4, way) or (outputs > 0).any():
+            raise MetasplitError(
+                "The model does not return the logits of model.head. "
+                "Name its last nn.Linear there, and drop any softmax."
+            )
+        head = weights[self.head[0]]
+        head.copy_(torch.randn(head.shape, generator=torch.Generator()))
+        first, second = (self.forward(weights, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
+        self._mixes_examples = not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
 
 
 def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
@@ -118,12 +129,19 @@ def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
         raise MetasplitError(
             f"model._target_={settings._target_} gives a {type(module).__name__}. It must give an nn.Module."
         )
+    if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
+        raise MetasplitError(f"{settings._target_} has lazy layers. Give them sizes, or run it once where it is made.")
     return module
 
 
 def _use_batch_statistics(module: nn.Module) -> None:
     for name, child in module.named_children():
         if isinstance(child, _BatchNorm):
+            if type(child).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+                raise MetasplitError(
+                    f"The batch norm {type(child).__name__} has a forward of its own, which batch statistics would "
+                    "replace. Set model.batch_norm=frozen, or use PyTorch's layers."
+                )
             setattr(module, name, TaskBatchNorm(child))
         else:
             _use_batch_statistics(child)

@@ -1,6 +1,6 @@
 """A panel as a PNG and a CSV file. Each series has its own marker and dashes, so colour is never needed."""
 
-import csv
+import io
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
+from metasplit.files import csv_text, write_atomically
 from metasplit.theory.panels import Panel, WinnerMap
 
 MARKERS = "os^Dvx+"
@@ -18,12 +19,10 @@ DASHES = ((), (5, 2), (1, 1.5), (6, 2, 1, 2), (10, 3), (4, 1.5, 1, 1.5, 1, 1.5),
 
 def write_panel(panel: Panel | WinnerMap, folder: Path) -> list[Path]:
     picture, table = folder / f"{panel.name}.png", folder / f"{panel.name}.csv"
-    draw(panel).savefig(picture, dpi=110)
-    rows = list(panel.rows())
-    with table.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, fieldnames=list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    png, rows = io.BytesIO(), list(panel.rows())
+    draw(panel).savefig(png, format="png", dpi=110)
+    write_atomically(picture, png.getvalue())
+    write_atomically(table, csv_text([rows[0], *([row.get(column) for column in rows[0]] for row in rows)]).encode())
     return [picture, table]
 
 

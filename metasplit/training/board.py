@@ -30,7 +30,7 @@ class Board:
         self._writer = SummaryWriter(str(folder), purge_step=0 if resumed_from is None else resumed_from + 1)
 
     def describe(self, described: Mapping[str, Any], episode: Batch, way: int) -> None:
-        """The hyper-parameters (0 or "-" where one is null or does not apply), and an episode with a class in each column."""
+        """The hyper-parameters (0 or "-" where null or unused), and an episode with a class in each column."""
         values: dict[str, Any] = {key: str(described.get(key, "-")) for key in TEXT_COLUMNS}
         values |= {key: float(described.get(key) or 0) for key in NUMBER_COLUMNS}
         for summary in hparams(values, dict.fromkeys(METRICS, 0)):

@@ -1,9 +1,10 @@
-"""Refuses, before the first step, an episode that a split cannot give."""
+"""What is checked before the first step: that the splits can give the episodes, and that saved weights fit."""
 
 from collections.abc import Iterable
 
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
+from metasplit.models.base import Model, Weights
 from metasplit.settings import Settings
 
 
@@ -30,3 +31,12 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
                 f"{shot_keys} needs {per_class} images of each class, but the {split} class {smallest!r} has only "
                 f"{most.per_class}. Lower {shot_keys.split()[0]}, or add images."
             )
+
+
+def check_weights_fit(model: Model, weights: Weights, run: str) -> None:
+    wanted, found = (
+        {name: value.shape[name in model.head :] for name, value in some.items()}
+        for some in (model.initial_weights(2, 0), weights)
+    )
+    if wanted != found:
+        raise MetasplitError(f"{run} holds another network. Use the model, data.size and data.channels that it had.")

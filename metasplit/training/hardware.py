@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.native import NativeKernels, native_supports
@@ -41,7 +42,7 @@ class Hardware:
 def resolve_hardware(settings: Settings, earlier: Mapping[str, str] | None = None) -> Hardware:
     """`earlier` is what the run resolved to when it began; its precision stays."""
     device = resolve_device(settings.device)
-    is_conv4 = settings.model.name == "conv4" and settings.model._target_ is None
+    is_conv4 = settings.model.name == "conv4"
     precision: str = earlier["precision"] if earlier and settings.precision == "auto" else settings.precision
     if precision == "bfloat16" and not is_conv4:
         raise MetasplitError("precision=bfloat16 is for model=conv4 only. Set precision=float32.")
@@ -117,16 +118,29 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
                 "deterministic": compute.deterministic,
                 "allow_tf32": compute.tf32,
             }
-            with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, **flags):
+            with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, **flags), _plain_attention():
                 yield
         else:
             _keep_freed_memory()
-            yield
+            with _plain_attention():
+                yield
     finally:
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision(matmul)
         if device.type == "cuda":
             torch.use_deterministic_algorithms(deterministic)
+
+
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """The fused attention kernels have no second derivative and no rule for `vmap`."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
 
 
 def _keep_freed_memory() -> None:

@@ -52,10 +52,7 @@ class Loop:
             self._train()
             if not self._settings.eval.test:
                 return None
-            scores = evaluate_split(self._engine, self.progress.best_weights, "test", self._stop_if_asked)
-            if self._board:
-                self._board.scores("test", scores.summary, self._settings.steps)
-            return scores
+            return evaluate_split(self._engine, self.progress.best_weights, "test", self._stop_if_asked)
 
     def _train(self) -> None:
         steps, progress = self._settings.steps, self.progress

@@ -1,5 +1,6 @@
 """Classifies a user's images with a finished run and a few examples of each class."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,16 +11,18 @@ from torch import Tensor
 
 from metasplit.data.episodes import Batch
 from metasplit.data.images import ImageShape, decode, in_parallel
-from metasplit.data.readers.base import ClassFiles, class_folders, images_under
+from metasplit.data.readers.base import ClassFiles, class_folders, images_under, report_skipped
 from metasplit.errors import MetasplitError
 from metasplit.training.engine import build_model
 from metasplit.training.hardware import numerics, resolve_hardware
 from metasplit.training.learner import Learner
 from metasplit.training.method import resolve_method
-from metasplit.training.rescoring import reopen
+from metasplit.training.rescoring import ADAPTATION_KEYS, reopen, restore_model
 from metasplit.training.run_folder import RunFolder
 
 QUERIES_AT_ONCE = 128
+
+logger = logging.getLogger(__name__)
 
 
 class Prediction(NamedTuple):
@@ -30,13 +33,15 @@ class Prediction(NamedTuple):
 
 
 def classify(folder: RunFolder, support: Path, query: Path, overrides: Mapping[str, Any]) -> list[Prediction]:
-    settings, checkpoint = reopen(folder, overrides)
+    settings, checkpoint = reopen(folder, overrides, ADAPTATION_KEYS)
     if settings.data.name == "linear":
         raise MetasplitError(f"{folder.path} was trained on data=linear, which has no images. Give a run on images.")
+    if settings.data.name == "taskset":
+        logger.warning("This run was trained on Tasksets, whose image transforms `predict` cannot apply.")
     classes, queries = _support_classes(support), _query_files(query)
     hardware = resolve_hardware(settings, checkpoint)
     model = build_model(settings, hardware)
-    model.load_fixed_state(checkpoint["fixed"])
+    restore_model(model, settings, checkpoint, folder)
     learner = Learner(model, resolve_method(settings), settings, hardware, len(classes))
     shape = ImageShape(settings.data.size, settings.data.channels)
 
@@ -76,7 +81,9 @@ def _support_classes(support: Path) -> ClassFiles:
 def _query_files(query: Path) -> list[str]:
     if not query.exists():
         raise MetasplitError(f"query={query} does not exist. Give an image, or a folder of them.")
-    files = images_under(query) if query.is_dir() else [str(query)]
+    skipped: list[str] = []
+    files = images_under(query, skipped) if query.is_dir() else [str(query)]
+    report_skipped(skipped)
     if not files:
         raise MetasplitError(f"query={query} holds no images. Give an image, or a folder of them.")
     return files

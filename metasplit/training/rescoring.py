@@ -1,15 +1,19 @@
 """Scores a finished run's best weights again, perhaps on other tasks, into a file of its own."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from typing import Any
 
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.preparation import open_episodes
 from metasplit.errors import MetasplitError
+from metasplit.importing import locate, source_fingerprint
+from metasplit.models.base import Model
 from metasplit.schema import build, flatten, keys, merge
 from metasplit.settings import Settings
-from metasplit.training.checks import check_splits
+from metasplit.training.checks import check_splits, check_weights_fit
 from metasplit.training.engine import Engine
 from metasplit.training.evaluation import evaluate_split
 from metasplit.training.hardware import resolve_hardware
@@ -17,31 +21,21 @@ from metasplit.training.identity import short_hash
 from metasplit.training.results import describe_scoring
 from metasplit.training.run_folder import RunFolder
 
-ADJUSTABLE = (
-    "way",
-    "shot",
-    "lam",
-    "inner.lr",
-    "eval.*",
-    "data.root",
-    "data.lists",
-    "data.cache",
-    "device",
-    "precision",
-    "compute.*",
-)
+ADAPTATION_KEYS = ("lam", "inner.lr", "eval.inner_steps", "device", "precision", "compute.*")
+EPISODE_KEYS = ("way", "shot", "eval.*", "data.root", "data.lists", "data.cache")
+
+logger = logging.getLogger(__name__)
 
 
-def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The best checkpoint, and its settings with the changes that leave the weights meaningful."""
+def reopen(
+    folder: RunFolder, overrides: Mapping[str, Any], adjustable: Sequence[str]
+) -> tuple[Settings, dict[str, Any]]:
+    """The best checkpoint, and its settings with changes to the `adjustable` keys."""
     trained, checkpoint = folder.load_best("run")
     for key in flatten(overrides):
         known = key in keys(Settings) or key in ("method", "data", "model")
-        if known and key not in ADJUSTABLE and key.partition(".")[0] + ".*" not in ADJUSTABLE:
-            raise MetasplitError(
-                f"{key} is fixed once a run is trained; another value needs `train`. "
-                f"Here you can set {', '.join(ADJUSTABLE)}."
-            )
+        if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
+            raise MetasplitError(f"{key} is fixed for this command. Here you can set {', '.join(adjustable)}.")
     # The training shape is pinned, so that the method's split stays valid at any way and shot.
     pinned = {
         "train_way": trained.train_way or trained.way,
@@ -53,12 +47,23 @@ def reopen(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Settings, d
     return build(Settings, merge(merge(asdict(trained), pinned), overrides)), checkpoint
 
 
+def restore_model(model: Model, settings: Settings, checkpoint: dict[str, Any], folder: RunFolder) -> str | None:
+    """Loads the frozen weights. Returns the fingerprint of an own model's source as it is now."""
+    check_weights_fit(model, checkpoint["weights"], f"run={folder.path}")
+    model.load_fixed_state(checkpoint["fixed"])
+    target = settings.model._target_
+    source = target and source_fingerprint(locate("model._target_", target))
+    if source != folder.read(folder.results)["identity"].get("model.source"):
+        logger.warning("The file that defines %s has changed since this run was trained.", target)
+    return source
+
+
 def rescore(
     folder: RunFolder, split: str, overrides: Mapping[str, Any], episodes: EpisodeSource | None = None
 ) -> dict[str, Any]:
     if split not in ("val", "test"):
         raise MetasplitError(f"split must be val or test, not {split!r}.")
-    settings, checkpoint = reopen(folder, overrides)
+    settings, checkpoint = reopen(folder, overrides, ADAPTATION_KEYS + EPISODE_KEYS)
     hardware = resolve_hardware(settings, checkpoint)
     if episodes is None and settings.data.name == "taskset":
         raise MetasplitError(f"{folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`.")
@@ -69,12 +74,12 @@ def rescore(
         )
     check_splits(settings, episodes, [split])
     engine = Engine(settings, episodes, hardware)
-    engine.model.load_fixed_state(checkpoint["fixed"])
+    source = restore_model(engine.model, settings, checkpoint, folder)
     with engine.running():
         scores = evaluate_split(engine, checkpoint["weights"], split)
         scoring = describe_scoring(engine)
     protocol = {key: scoring[key] for key in ("way", "shot", "lam", "precision", "tf32")}
-    protocol |= {"inner.lr": settings.inner.lr, **flatten(asdict(settings.eval), "eval.")}
+    protocol |= {"model.source": source, "inner.lr": settings.inner.lr, **flatten(asdict(settings.eval), "eval.")}
     path = folder.path / "evaluations" / f"{split}-{short_hash(protocol)}.json"
     content = scoring | {split: scores.summary, "best_step": checkpoint["step"], "protocol": protocol}
     if engine.processes.writes:

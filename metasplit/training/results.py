@@ -36,10 +36,12 @@ def describe_scoring(engine: Engine) -> dict[str, Any]:
     }
 
 
-def describe_training(engine: Engine, loop: Loop, resumed_from: int) -> dict[str, Any]:
+def describe_training(engine: Engine, loop: Loop, resumed_from: int, leaks: list[str]) -> dict[str, Any]:
     progress = loop.progress
     figures = progress.mean_figures()
-    warnings = [warning] if (warning := rising_warning(figures.get("inner_rose", 0))) else []
+    warnings = list(leaks)
+    if rising := rising_warning(figures.get("inner_rose", 0)):
+        warnings.append(rising)
     if loop.skipped_steps:
         warnings.append(
             f"{loop.skipped_steps} steps were skipped because their gradient was not finite. Lower inner.lr."

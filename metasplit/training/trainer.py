@@ -9,12 +9,11 @@ from typing import Any
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.preparation import find_root, open_episodes
 from metasplit.data.store import SPLITS
-from metasplit.errors import MetasplitError
 from metasplit.files import locked, refuse_inside
-from metasplit.models.base import Weights
+from metasplit.models.base import Model
 from metasplit.settings import Settings
 from metasplit.training.board import Board
-from metasplit.training.checks import check_splits
+from metasplit.training.checks import check_splits, check_weights_fit
 from metasplit.training.engine import Engine, build_model
 from metasplit.training.hardware import resolve_hardware
 from metasplit.training.identity import folder_name, identity
@@ -33,7 +32,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
     """Returns the folder of the finished run."""
     method, hardware = resolve_method(settings), resolve_hardware(settings)
     model = build_model(settings, hardware)
-    start = _starting_checkpoint(settings, model.initial_weights(2, 0), model.head)
+    start = _starting_checkpoint(settings, model)
     if episodes is None:
         settings = _with_absolute_paths(settings)
         refuse_inside("out", settings.out, settings.data.root)
@@ -70,7 +69,9 @@ def _train(
     state, progress = _restore(engine, earlier, start)
     resumed_from = progress.step
     _announce(engine, resumed_from)
-    board = None
+    board, leaks = None, _leak_warnings(engine.episodes, start)
+    for leak in leaks:
+        logger.warning(leak)
     with contextlib.ExitStack() as stack:
         if writes:
             folder.error.unlink(missing_ok=True)
@@ -81,11 +82,13 @@ def _train(
                 board.describe(described, engine.training_episodes([0]), settings.train_shape[0])
         loop = Loop(engine, folder, board, state, progress)
         test = loop.run()
-    if writes:
-        folder.write(folder.episodes, {"val": progress.best_episodes, "test": test and test.episodes})
-        scores = {"val": progress.best, "test": test and test.summary}
-        training = describe_training(engine, loop, resumed_from)
-        folder.write(folder.results, describe_scoring(engine) | scores | training | {"identity": described})
+        if board:
+            folder.write(folder.episodes, {"val": progress.best_episodes, "test": test and test.episodes})
+            scores = {"val": progress.best, "test": test and test.summary}
+            training = describe_training(engine, loop, resumed_from, leaks)
+            folder.write(folder.results, describe_scoring(engine) | scores | training | {"identity": described})
+            if test:  # only now, or a run killed just before would log it twice
+                board.scores("test", test.summary, settings.steps)
     engine.processes.gather(None)  # the others may now read the results
 
 
@@ -100,18 +103,19 @@ def _restore(
     return OuterState.start(engine.trainee.vector(start["weights"])) if start else engine.initial_state(), Progress()
 
 
-def _starting_checkpoint(settings: Settings, template: Weights, head: tuple[str, ...]) -> dict[str, Any] | None:
+def _starting_checkpoint(settings: Settings, model: Model) -> dict[str, Any] | None:
     if settings.init_from is None:
         return None
     _, checkpoint = RunFolder(settings.init_from).load_best("init_from")
-    wanted, found = (
-        {name: w.shape[name in head :] for name, w in some.items()} for some in (template, checkpoint["weights"])
-    )
-    if wanted != found:
-        raise MetasplitError(
-            f"init_from={settings.init_from} holds another network. Match its model, data.size and data.channels."
-        )
+    check_weights_fit(model, checkpoint["weights"], f"init_from={settings.init_from}")
     return checkpoint
+
+
+def _leak_warnings(episodes: EpisodeSource, start: dict[str, Any] | None) -> list[str]:
+    warnings = episodes.leaks()
+    if start and start["data_fingerprint"] != episodes.fingerprint:
+        warnings.append("init_from was trained on other data or other splits, which may hold these test classes.")
+    return warnings
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

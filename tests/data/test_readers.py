@@ -31,7 +31,7 @@ def test_every_form_gives_the_pixels_and_the_test_loss_of_class_folders(tiny, pi
     np.testing.assert_array_equal(store_of(root).images, all_pixels(pictures))
     settings = tiny | {"steps": 1, "eval.episodes": 2, "eval.val_episodes": 1}
     found = metasplit.train(**settings | {"data.root": root, "data.cache": "cache", "out": "other"})
-    assert found.results["test"] == metasplit.train(**settings).results["test"]
+    assert found.results["test"] == metasplit.train(**settings, out=Path(tiny["data.cache"], "runs")).results["test"]
     assert listing(root) == before
 
 
@@ -214,3 +214,31 @@ def test_an_interrupted_preparation_starts_afresh(tiny, pictures, monkeypatch, f
         store_of(tiny["data.root"])
     assert not list(Path("cache").rglob("store.json"))
     np.testing.assert_array_equal(store_of(tiny["data.root"]).images, all_pixels(pictures))
+
+
+def test_wrapped_folders_take_lists_and_pickles_refuse_them(pictures, root, tmp_path):
+    forms.omniglot(root / "omniglot", pictures, [""])
+    (tmp_path / "lists").mkdir()
+    for path in (root / "omniglot").glob("*.txt"):
+        shutil.move(path, "lists")
+    np.testing.assert_array_equal(store_of(root, lists="lists").images, all_pixels(pictures))
+    forms.cache_pickles(tmp_path / "pickles", pictures)
+    with pytest.raises(MetasplitError, match=r"data\.lists would be ignored"):
+        store_of("pickles", lists="lists")
+
+
+def test_lists_and_an_emptied_images_folder_may_stay_beside_class_folders(pictures, root):
+    write_split_folders(write_image_lists(root, pictures), pictures, ("train", "validation", "test"))
+    for image in (root / "images").iterdir():
+        image.unlink()
+    np.testing.assert_array_equal(store_of(root).images, all_pixels(pictures))
+
+
+def test_own_classes_are_unwrapped_and_what_is_passed_over_is_said(root, caplog):
+    write_classes(root / "wrapper", make_pictures(classes=(6, 0, 0))["train"])
+    (root / "wrapper/n00000001/new").mkdir()
+    (root / "wrapper/n00000001/IMG.HEIC").touch()
+    assert len(store_of(root).images) == 54
+    assert "Passed over 1 files (.heic)" in caplog.text
+    shutil.copy(root / "wrapper/n00000001/00.png", root / "wrapper/n00000001/new")
+    assert len(store_of(root).images) == 55

@@ -55,13 +55,28 @@ def test_resnet18_trains_its_last_block_and_head_only(tiny):
     assert trained["fc.weight"].shape == (3, 512) and trained["fc.weight"].any()
 
 
-def test_editing_the_modules_source_starts_another_run(tiny, tmp_path, monkeypatch):
+def test_editing_the_modules_source_starts_another_run(tiny, tmp_path, caplog):
     source = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(768, 2))\n"
     (tmp_path / "edited_net.py").write_text(source)
     settings = tiny | {"model._target_": "edited_net.net", "model.head": "1", "steps": 0}
     first = metasplit.train(**settings)
     (tmp_path / "edited_net.py").write_text(source.replace("nn.Flatten()", "nn.Flatten(1)"))
     assert metasplit.train(**settings).path != first.path
+    metasplit.evaluate(first)
+    assert "has changed since" in caplog.text
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+def test_attention_is_differentiated_twice(tiny, chunk):
+    own = {"model._target_": "tests.own_code.Attention", "method": "train-val", "compute.chunk": chunk, "steps": 1}
+    assert metasplit.train(**tiny | OWN | own).results["diagnostics"]["distance_from_first_order"] > 0
+
+
+def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):
+    engine = engine_of(tiny | OWN | {"model._target_": "tests.own_code.FunctionalNorm", "precision": "float64"})
+    examples, weights = engine.trainee.objective(engine.training_episodes([0])), generic_weights(engine)[None]
+    together, alone = (examples.window(9, count).outputs(weights, examples.window(0, 9)) for count in (5, 1))
+    torch.testing.assert_close(together[:, :1], alone)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +87,8 @@ def test_editing_the_modules_source_starts_another_run(tiny, tmp_path, monkeypat
         ({"model.head": "neck.1"}, "model.head|fails on images"),
         ({"model.adapt": ["layer4"]}, "model.adapt has 'layer4'"),
         ({"model.args": {"depth": 2}}, "model.args"),
+        ({"model._target_": "tests.own_code.fused_norm"}, "model.batch_norm=frozen"),
+        ({"model._target_": "tests.own_code.FunctionalNorm", "model.args.softmax": True}, "drop any softmax"),
         ({"data.size": 20}, "data.size"),
         ({"model.shared": ["neck"]}, "no gradient to weights that do not adapt"),
     ],

@@ -221,3 +221,16 @@ def test_damaged_and_future_files_are_named(tiny):
     (run.path / "best.pt").write_bytes((run.path / "best.pt").read_bytes()[:999])
     with pytest.raises(MetasplitError, match=r"best\.pt is damaged"):
         metasplit.load_run(run.path)
+
+
+def test_copied_images_and_weights_from_other_splits_are_warned_of(tiny, pictures, tmp_path):
+    clean = metasplit.train(**tiny)
+    copied = {f"copy of {name}": images.repeat(2, 0) for name, images in pictures["train"].items()}
+    root = write_split_folders(tmp_path / "leaky", pictures | {"test": copied})
+    warnings = metasplit.train(**tiny | {"data.root": root, "init_from": clean}).results["warnings"]
+    assert [warning.split(",")[0] for warning in warnings[:3]] == [
+        "44 images are in more than one split",
+        "44 images of val and test repeat another of their class",
+        "init_from was trained on other data or other splits",
+    ]
+    assert not any("images" in warning for warning in clean.results["warnings"])

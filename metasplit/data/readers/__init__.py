@@ -1,6 +1,8 @@
-"""Recognises a data set by what is in its folder. A new form is one reader in `PUBLISHED`."""
+"""Recognises a data set by what is in its folder. A new form is one reader in `READERS`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from metasplit.data.readers.arrays import read_cache_pickles, read_category_pickles, read_tiered
 from metasplit.data.readers.base import Found, Request, entries, subfolders
@@ -9,7 +11,7 @@ from metasplit.data.readers.image_lists import read_image_lists
 from metasplit.data.readers.omniglot import read_omniglot
 from metasplit.errors import MetasplitError
 
-PUBLISHED = (
+READERS = (
     read_cache_pickles,
     read_category_pickles,
     read_tiered,
@@ -17,7 +19,9 @@ PUBLISHED = (
     read_image_lists,
     read_class_lists,
     read_split_folders,
+    read_one_folder,
 )
+PARTS_OF_A_LAYOUT = ("images", "data", "images_background", "images_evaluation", "ILSVRC")
 SUPPORTED = """\
   images/ with train.csv, val.csv and test.csv
   train/, val/ and test/, each with a folder for each class
@@ -30,8 +34,10 @@ Archives must be unpacked."""
 
 
 def recognise(request: Request) -> Found:
-    if found := _published(request, depth=2) or read_one_folder(request):
-        return found
+    for root in _candidates(request.root):
+        for reader in READERS:
+            if found := reader(replace(request, root=root)):
+                return found
     names = [entry.name + "/" * entry.is_dir() for entry in entries(request.root)]
     listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"
     raise MetasplitError(
@@ -39,11 +45,12 @@ def recognise(request: Request) -> Found:
     )
 
 
-def _published(request: Request, depth: int) -> Found | None:
-    for reader in PUBLISHED:
-        if found := reader(request):
-            return found
-    # An unpacked archive adds one folder round its contents, and learn2learn and Liu's tools write to "processed".
-    inner = subfolders(request.root)
+def _candidates(root: Path, depth: int = 3) -> Iterator[Path]:
+    """An unpacked archive adds a folder round its contents, and learn2learn and Liu's tools write to "processed"."""
+    inner = subfolders(root)
     wrapped = inner if len(inner) == 1 else [path for path in inner if path.name in ("processed", "processed_images")]
-    return _published(replace(request, root=wrapped[0]), depth - 1) if depth and wrapped else None
+    has_data = any(entry.name.lower().endswith((".csv", ".pkl", ".pickle", ".npz")) for entry in entries(root))
+    if len(inner) != 1 or has_data or inner[0].name in PARTS_OF_A_LAYOUT or not subfolders(inner[0]):
+        yield root
+    if depth and wrapped:
+        yield from _candidates(wrapped[0], depth - 1)

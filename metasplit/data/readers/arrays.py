@@ -146,6 +146,8 @@ def _found(
         raise MetasplitError(
             f"{files['train']} belongs to data={benchmark}, not data={request.settings.name}. Change data or data.root."
         )
+    if request.settings.lists:
+        raise MetasplitError(f"{files['train']} brings its own split, so data.lists would be ignored. Drop it.")
     seen: dict[str, list[str]] = {}
 
     def one_split(split: str) -> Iterator[SplitImages]:

@@ -1,5 +1,6 @@
 """What every reader shares. A reader is a function from a `Request` to a `Found`, or to None if the form is not its."""
 
+import logging
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ SPELLINGS = {
     "test": ("test", "meta-test", "meta_test", "testing"),
 }
 ClassFiles = dict[str, list[str]]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,34 @@ def subfolders(folder: str | Path) -> list[Path]:
     return [Path(entry.path) for entry in entries(folder) if entry.is_dir()]
 
 
-def images_under(folder: str | Path) -> list[str]:
-    """The images in a folder and below it."""
+def images_under(folder: str | Path, skipped: list[str] | None = None) -> list[str]:
+    """The images in a folder and below it. Other files are added to `skipped`."""
     found = []
     for entry in entries(folder):
         if entry.is_dir():
-            found += images_under(entry.path)
+            found += images_under(entry.path, skipped)
         elif is_image(entry.name):
             found.append(entry.path)
+        elif skipped is not None:
+            skipped.append(entry.path)
     return found
 
 
+def report_skipped(files: Sequence[str]) -> None:
+    if files := [file for file in files if os.path.basename(file).lower() not in ("thumbs.db", "desktop.ini")]:
+        suffixes = ", ".join(sorted({Path(file).suffix.lower() or "no suffix" for file in files}))
+        logger.warning("Passed over %d files (%s), such as %s.", len(files), suffixes, files[0])
+
+
 def class_folders(folder: Path) -> ClassFiles:
-    classes = {normalised(path.name): images_under(path) for path in subfolders(folder)}
+    skipped = [entry.path for entry in entries(folder) if is_image(entry.name) and not entry.is_dir()]  # of no class
+    classes = {normalised(path.name): images_under(path, skipped) for path in subfolders(folder)}
+    report_skipped(skipped)
     for name, files in classes.items():
         if not files:
-            raise MetasplitError(f"The class folder {folder / name} holds no images. Fill or remove it.")
+            raise MetasplitError(
+                f"The class folder {folder / name} holds no JPEG, PNG or other known images. Fill or remove it."
+            )
     return classes
 
 
@@ -89,7 +104,8 @@ def find_splits(folder: Path, *patterns: str) -> dict[str, Path] | None:
     if found and len(found) < len(SPLITS):
         missing = " and ".join(patterns[0].format(split) for split in SPLITS if split not in found)
         raise MetasplitError(
-            f"{folder} has {next(iter(found.values())).name} but not {missing}. All three splits are needed."
+            f"{folder} has {next(iter(found.values())).name} but not {missing}. "
+            "Give all three splits, or rename it if it is none."
         )
     return found or None
 
@@ -102,7 +118,9 @@ def from_files(
     refuse_shared_classes(splits, where)
     for split, classes in splits.items():
         if not classes:
-            raise MetasplitError(f"The {split} split of {where} has no classes. Each split needs some.")
+            raise MetasplitError(
+                f"The {split} split of {where} has no classes. Add some or, for ILSVRC-2012, set data.lists."
+            )
     ordered = {split: dict(sorted(splits[split].items())) for split in SPLITS}
     files = {split: [file for members in ordered[split].values() for file in members] for split in SPLITS}
     sizes = {split: {name: len(members) for name, members in ordered[split].items()} for split in SPLITS}

@@ -52,7 +52,8 @@ def read_class_lists(request: Request) -> Found | None:
 
 def read_one_folder(request: Request) -> Found | None:
     """<class>/<image>, dealt into splits by `data.seed`. A benchmark has a published split, so only own images are."""
-    if request.settings.name != "folder" or not any(images_under(path) for path in subfolders(request.root)):
+    folders = subfolders(request.root)
+    if request.settings.name != "folder" or len(folders) < 2 or not any(map(images_under, folders)):
         return None
     classes = class_folders(request.root)
     held_out = max(min(5, len(classes) // 3), round(request.settings.holdout * len(classes)))

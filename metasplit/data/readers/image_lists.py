@@ -8,7 +8,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from metasplit.data.images import is_image
-from metasplit.data.readers.base import ClassFiles, Found, Request, from_files, images_under, normalised, subfolders
+from metasplit.data.readers.base import (
+    SPELLINGS,
+    ClassFiles,
+    Found,
+    Request,
+    from_files,
+    images_under,
+    normalised,
+    subfolders,
+)
 from metasplit.data.readers.tables import Row, find_lists, read_rows
 from metasplit.errors import MetasplitError
 
@@ -26,12 +35,12 @@ def read_image_lists(request: Request) -> Found | None:
     rows = {split: read_rows(path) for split, path in tables.items()}
     if not any(is_image(cell) for row in rows["train"][:20] for cell in row.cells) and not _find_header(rows["train"]):
         return None  # these name classes, as tieredImageNet's do
+    if holds_few_shot_splits(root) and not lists and not any((root / "images").glob("[!.]*")):
+        return None  # class folders, with the lists that made them left beside
     if (root / "images").is_dir():
         form, locate = "images with CSV lists", _in_folder(root / "images")
-    elif (ilsvrc := ilsvrc_folder(root)) and (lists or not holds_few_shot_splits(root)):
+    elif ilsvrc := ilsvrc_folder(root):
         form, locate = "ILSVRC-2012 with image lists", _in_ilsvrc(ilsvrc)
-    elif holds_few_shot_splits(root) and not lists:
-        return None  # class folders, with the lists that made them left beside
     else:
         raise MetasplitError(
             f"{tables['train']} lists images, but there is no folder {root / 'images'}. Put them there."
@@ -51,10 +60,11 @@ def ilsvrc_folder(root: Path) -> Path | None:
 
 def holds_few_shot_splits(root: Path) -> bool:
     """ILSVRC-2012 has train/ and val/ too, but with the same classes in both, or with none in val/."""
-    if not ((root / "train").is_dir() and (root / "val").is_dir()):
-        return False
-    train, val = ({path.name for path in subfolders(root / split)} for split in ("train", "val"))
-    return bool(val) and not train & val
+    train, val = (
+        {path.name for name in SPELLINGS[split] if (root / name).is_dir() for path in subfolders(root / name)}
+        for split in ("train", "val")
+    )
+    return bool(train and val) and not train & val
 
 
 def _classes(

@@ -53,6 +53,8 @@ def read_rows(path: Path, delimiters: str = ",;\t") -> list[Row]:
         raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, “CSV UTF-8”).") from None
     except OSError as error:
         raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if "\0" in text:
+        raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
     if text.lstrip().lower().startswith(("<!doctype", "<html")):
         raise MetasplitError(f"{path} is a web page, not a split list. Download the raw file again.")
     lines = text.splitlines()

@@ -47,39 +47,28 @@ def four_folds(rng: np.random.Generator, n: int = 20, lam: float = 0.5) -> Itera
 
 
 def leave_one_out(rng: np.random.Generator, n: int = 40, lam: float = 0.5, full: bool = False) -> Iterator[Panel]:
-    pools = 10 if full else 3
-    smaller = "" if full else " (smaller than the paper's 10: use full=true)"
-    sizes = sweeps.dimensions(n)
-
-    def methods_at(d: int) -> sweeps.Methods:
-        return {**_train_train(d, n, lam), **_both_directions(n, n, lam)}
-
-    yield Panel(
-        name="figure3-left",
-        title="Leave-one-out (Bai et al., figure 3, left)",
-        setting=f"n = {n}, T = {PAPER_TASKS}, λ = {lam:g}, {pools} pools{smaller}",
-        x_label=sweeps.RATIO_LABEL,
-        y_label=sweeps.SCALED_ERROR_LABEL,
-        x=sizes / n,
-        curves=sweeps.sweep_dimension(methods_at, sizes, n, PAPER_TASKS, pools, rng),
-    )
+    yield _leave_one_out_panel("left", rng, sweeps.dimensions(n), n, lam, PAPER_TASKS, 10 if full else 3, full)
 
 
 def large_leave_one_out(
     rng: np.random.Generator, n: int = 200, lam: float = 0.5, full: bool = False
 ) -> Iterator[Panel]:
-    tasks, pools = PAPER_TASKS if full else 100, 2
-    smaller = "" if full else f" (smaller than the paper's {PAPER_TASKS}: use full=true)"
     sizes = sweeps.dimensions(n, (0.4, 0.8, 1.2, 1.6, 2))
+    yield _leave_one_out_panel("right", rng, sizes, n, lam, PAPER_TASKS if full else 100, 2, full)
 
+
+def _leave_one_out_panel(
+    side: str, rng: np.random.Generator, sizes: np.ndarray, n: int, lam: float, tasks: int, pools: int, full: bool
+) -> Panel:
     def methods_at(d: int) -> sweeps.Methods:
-        # The paper shows only 1/199. The reverse is the stronger rival, so its claim is checked on both.
+        # At n = 200 the paper shows only 1/199. The reverse is the stronger rival, so its claim is checked on both.
         return {**_train_train(d, n, lam), **_both_directions(n, n, lam)}
 
-    yield Panel(
-        name="figure3-right",
-        title="Leave-one-out on large tasks (Bai et al., figure 3, right)",
-        setting=f"n = {n}, T = {tasks}{smaller}, λ = {lam:g}, {pools} pools",
+    smaller = "" if full else " (smaller than the paper's grid: use full=true)"
+    return Panel(
+        name=f"figure3-{side}",
+        title=f"Leave-one-out (Bai et al., figure 3, {side})",
+        setting=f"n = {n}, T = {tasks}, λ = {lam:g}, {pools} pools{smaller}",
         x_label=sweeps.RATIO_LABEL,
         y_label=sweeps.SCALED_ERROR_LABEL,
         x=sizes / n,

@@ -25,9 +25,14 @@ def compose(overrides: Mapping[str, Any]) -> Settings:
         section = changes.get(group, {})
         if not isinstance(section, dict):
             raise MetasplitError(f"{group} must be a name or a mapping, not {section!r}.")
-        if not (section.get("rule") or section.get("_target_")):  # a user's own method or model has no file
-            chosen[group] = section.pop("name", chosen[group])
-        values = merge(values, _read(group, chosen[group]))
+        if section.get("_target_") and "name" not in section:
+            continue
+        if "rule" in section and "name" not in section:
+            raise MetasplitError("A method with a rule of its own needs a method.name, under which it is recorded.")
+        chosen[group] = section.get("name", chosen[group])
+        is_own = "rule" in section or "_target_" in section
+        if not is_own or (CONFIGS / group / f"{chosen[group]}.yaml").is_file():
+            values = merge(values, _read(group, chosen[group]))
     if (CONFIGS / "tuned" / chosen["data"] / f"{chosen['method']}.yaml").is_file():
         values = merge(values, _read(f"tuned/{chosen['data']}", chosen["method"]))
     return build(Settings, merge(values, changes))

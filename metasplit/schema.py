@@ -1,5 +1,6 @@
 """Checks settings against their dataclass annotations, with messages that name the key."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -116,15 +117,17 @@ def _converted(value: Any, hint: Any) -> Any:
     if hasattr(value, "dtype") and hasattr(value, "item"):  # a NumPy scalar, from a loop in a notebook
         value = value.item()
     if origin in (Union, types.UnionType):
-        return None if value is None and type(None) in arguments else _converted(value, arguments[0])
-    if origin is Annotated:
+        for option in arguments:
+            with contextlib.suppress(ValueError):
+                return _converted(value, option)
+    elif origin is Annotated:
         value = _converted(value, arguments[0])
         if value in arguments[1]:
             return value
     elif origin is Literal:
         if value in arguments and not isinstance(value, bool):
             return value
-    elif origin is tuple:
+    elif origin is tuple and value is not None:
         return tuple(_converted(item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value]))
     elif hint in (int, float):
         if type(value) in (int, float) and math.isfinite(value) and (hint is float or value == int(value)):

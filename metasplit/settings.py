@@ -73,7 +73,7 @@ class InnerSettings(Section):
     steps: PositiveCount = 4
     lr: Positive = 0.1
     optimizer: Literal["sgd", "adam"] = "sgd"
-    batch: PositiveCount | None = None
+    batch: PositiveCount | Literal["one-pass"] | None = None  # one-pass divides the examples among the steps
     safeguard: bool = True
 
 

@@ -8,4 +8,4 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      inner.batch: null,10
+      inner.batch: null,one-pass

@@ -1,6 +1,6 @@
 # @package _global_
 # Tunes the method given by method= on the validation classes: the same space and trials for each. Needs the
-# extra `optuna`. The test classes are never scored.
+# extra `optuna`. The test classes are never scored. For reptile, maml, fomaml and anil, add lam=0.
 defaults:
   - override /data: mini-imagenet
   - override /hydra/sweeper: optuna

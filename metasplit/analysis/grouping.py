@@ -17,10 +17,11 @@ Keys = dict[str, Any]
 # Scores that differ in these measure different things, so they never share a table.
 PROTOCOL = (
     *("data.name", "data.fingerprint", "way", "shot"),
-    *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes"),
+    *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes", "eval.val_way"),
 )
 TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
 ARM = ("method.", "n1", "n2", "cv.", "train_shot")
+IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source")
 REPLICATE = ("seed", "eval.test")
 
 
@@ -67,7 +68,7 @@ def tabulate(runs: Sequence[FinishedRun], by: Collection[str] = ()) -> list[list
 
 def comparable(first: Row, second: Row) -> bool:
     """Two arms with the same budget, network and episodes."""
-    differing = [key for key in first.fixed.keys() & second.fixed.keys() if first.fixed[key] != second.fixed[key]]
+    differing = differing_keys([first.fixed, second.fixed])
     one_setting = len(differing) == 1 and differing[0].startswith(TUNABLE) and first.fixed.keys() == second.fixed.keys()
     episodes = {
         run.results["test"]["fingerprint"]
@@ -89,9 +90,17 @@ def difference(first: Trial, second: Trial) -> tuple[Estimate, int] | None:
 
 
 def differing_keys(settings: Sequence[Keys]) -> list[str]:
-    """The keys with more than one value among the settings that have them."""
-    keys = dict.fromkeys(key for one in settings for key in one)
-    return [key for key in keys if len({repr(one[key]) for one in settings if key in one}) > 1]
+    """The keys with more than one value, other than those that a method's name implies or that it does not use."""
+
+    def varies(key: str, among: Sequence[Keys]) -> bool:
+        return len({repr(one.get(key)) for one in among if key in one or not key.startswith(("cg.", "cv."))}) > 1
+
+    methods = group(settings, lambda one: one["method.name"])
+    return [
+        key
+        for key in dict.fromkeys(key for one in settings for key in one)
+        if any(varies(key, among) for among in (methods if key in IMPLIED_BY_NAME else [list(settings)]))
+    ]
 
 
 def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:

@@ -105,7 +105,9 @@ def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
         axes.errorbar(
             curve.x, curve.y, curve.spread, marker=marker, linestyle=dashes, capsize=3, label=label.replace("$", r"\$")
         )
-    untrained = [score.mean for row in rows if not row.fixed["steps"] and (score := row.chosen.estimate(axis.split))]
+    untrained = [
+        score.mean for row in rows if arm(row.fixed) == "untrained" and (score := row.chosen.estimate(axis.split))
+    ]
     for index, level in enumerate(untrained):
         axes.axhline(level, color="grey", linewidth=1, label=None if index else "untrained")
     if axis.log and all(x > 0 for curve in curves for x in curve.x):

@@ -37,8 +37,9 @@ def published(results: dict[str, Any]) -> str:
     if protocol != ("transductive", 1, "conv4", 32) or not results["data_details"].get("standard") or not run["steps"]:
         return ""
     task = run["data.name"], run["way"], run["shot"]
-    if run["method.name"] == "train-train":
+    method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]
+    if method == ("train-train", "envelope", "whole", "all"):
         return TRAIN_TRAIN.get(task, "")
-    if run["method.name"] == "train-val" and run["train_shot"] == run["shot"]:
+    if method == ("train-val", "implicit", "holdout", "all") and run["train_shot"] == run["shot"]:
         return TRAIN_VAL.get((*task, run["n1"] // run["train_way"]), "")
     return ""

@@ -15,10 +15,11 @@ from metasplit.analysis.tables import Table, markdown_text
 from metasplit.errors import MetasplitError
 from metasplit.files import csv_text, write_atomically
 
-IN_THE_NAME = ("method.name", "method.split", "method.rule", "method.adapt", "n1", "n2")
+IN_THE_NAME = ("method.name", "n1", "n2")
 LEGEND = (
     "± are 95% Student-t intervals, over episodes and over seeds. Where a row had several trials, validation chose "
-    "the one shown. A difference is paired by episode and seed, and gets a verdict when both intervals exclude zero."
+    "the one shown. A difference is paired by episode and seed, and gets a verdict when its interval over both "
+    "excludes zero."
 )
 
 
@@ -64,6 +65,12 @@ def make_report(root: Path, by: Collection[str] = ()) -> Report:
             raise MetasplitError(f"by has {key}, which is not a setting of these runs. They have: {', '.join(known)}.")
     groups = tabulate(runs, by)
     warnings = [f"warning: {run.path.name}: {warning}" for run in runs for warning in run.results.get("warnings", [])]
+    warnings += [
+        f"warning: the seeds of {_label(row, rows)} ran in different precisions"
+        for rows in groups
+        for row in rows
+        if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1
+    ]
     return Report(groups, [*problems, *_missing(groups), *warnings])
 
 
@@ -71,6 +78,7 @@ def title(rows: list[Row]) -> str:
     run, results = rows[0].fixed, rows[0].chosen.results
     data = run["data.name"] + " (non-standard)" * (results["data_details"].get("standard") is False)
     task = f"{run['way']}-way {run['shot']}-shot, {run['eval.batch_norm']}, accuracy in %" if "way" in run else "loss"
+    task += f", {run['eval.val_way']}-way validation" if run["eval.val_way"] else ""
     episodes = (
         f"{run['eval.episodes']} test episodes (eval.seed={run['eval.seed']}, eval.queries={run['eval.queries']})"
     )
@@ -79,7 +87,7 @@ def title(rows: list[Row]) -> str:
 
 def arm(settings: dict[str, Any]) -> str:
     if not settings["steps"]:
-        return "untrained"
+        return "untrained" if settings["init_from"] is None else "init_from, not trained further"
     return settings["method.name"] + f" {settings['n1']}/{settings['n2']}" * (settings["method.split"] != "whole")
 
 
@@ -102,7 +110,7 @@ def _cells(value: Estimate | None, rows: list[Row], sign: str = "") -> list[str]
     style = ".2f" if "way" in rows[0].fixed else ".4g"
     if value is None:
         return ["not scored", "", ""]
-    return [format(value.mean, sign + style), *("-" if half is None else f"± {half:{style}}" for half in value[1:])]
+    return [format(value.mean, sign + style), *("-" if half is None else f"± {half:{style}}" for half in value[1:3])]
 
 
 def _score_table(rows: list[Row]) -> Table:
@@ -147,7 +155,7 @@ def _differences(rows: list[Row]) -> Iterator[dict[str, Any]]:
         if comparable(first, second) and (paired := difference(first.chosen, second.chosen)):
             (value, seeds), names = paired, (_label(first, rows), _label(second, rows))
             winner = "first" if (value.mean > 0) == ("way" in first.fixed) else "second"
-            verdicts = {None: "none from one seed", False: "within the intervals", True: f"{winner} is better"}
+            verdicts = {None: "none from one seed", False: "within the interval", True: f"{winner} is better"}
             protocol = {key: first.fixed.get(key) for key in PROTOCOL}
             yield protocol | {
                 "first": names[0],
@@ -183,8 +191,8 @@ def _score_record(row: Row) -> dict[str, Any]:
         "seeds": len(row.chosen.seeds("test") or row.chosen.runs),
     }
     for split in ("val", "test"):
-        value = row.chosen.estimate(split) or (None, None, None)
-        record |= dict(zip((split, f"{split}_ci95_episodes", f"{split}_ci95_seeds"), value, strict=True))
+        value = row.chosen.estimate(split) or (None,) * 4
+        record |= dict(zip((split, f"{split}_ci95_episodes", f"{split}_ci95_seeds"), value[:3], strict=True))
     extras = {"distance_from_first_order": _distance_from_first_order(row), "published": published(row.chosen.results)}
     return record | extras | row.chosen.settings
 

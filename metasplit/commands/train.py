@@ -43,6 +43,10 @@ def main(arguments: Sequence[str]) -> None:
         raise MetasplitError(f"Not every job of the sweep succeeded. The causes are in {error}") from None
     except (HydraException, OmegaConfBaseException) as error:
         raise MetasplitError(explain(error)) from None
+    except ValueError as error:
+        if "No trials are completed" not in str(error):  # Optuna's words
+            raise
+        raise MetasplitError("Every trial of the search failed, for the causes above.") from None
 
 
 def register() -> None:
@@ -86,7 +90,8 @@ def _train(settings: Settings) -> float:
         lines.append("This is the starter set (generated glyphs), not a benchmark. For one, set data= and data.root=.")
     if results["data_details"].get("standard") is False:
         lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
-    lines.append(f"val:  {format_score(results['val'])} (the best checkpoint, step {results['best_step']})")
+    way = f"{settings.eval.val_way}-way, " if settings.eval.val_way else ""
+    lines.append(f"val:  {format_score(results['val'])} ({way}the best checkpoint, step {results['best_step']})")
     if results["test"]:
         lines.append(f"test: {format_score(results['test'])} ({results['batch_norm']}, 95% interval)")
     lines += [f"run:  {run.path}", f"view: tensorboard --logdir {shlex.quote(str(run.path.parent))}"]

@@ -1,9 +1,12 @@
 """The inner loop: approximately argmin L(w) + (λ/2)·‖w − w0‖²."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from metasplit.meta.task import Objective, Task
+from metasplit.settings import InnerSettings
 
 ADAM_DECAY, ADAM_EPSILON = 0.999, 1e-8
 
@@ -14,13 +17,14 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
     With `differentiable`, the weights keep their graph back to w0, and the safeguard is off.
     """
     loop, lam = task.loop, task.lam
-    full_batch = loop.batch is None or loop.batch >= task.inner.size
+    count = minibatch_size(loop, task.inner.size)
+    full_batch = count is None
     guarded = loop.safeguard and full_batch and not differentiable
     weights, lowest = w0, None
     previous: tuple[Tensor, Tensor] | None = None
     second_moment = torch.zeros_like(w0) if loop.optimizer == "adam" else None
     for step in range(loop.steps):
-        batch = task.inner if full_batch or not loop.batch else task.inner.window(step * loop.batch, loop.batch)
+        batch = task.inner if count is None else task.inner.window(step * count, count)
         loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
         if task.adapted is not None:
             gradient = gradient * task.adapted
@@ -40,6 +44,12 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
         # Equal to (w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ.
         weights = weights - rate / (1 + rate * lam) * pull
     return weights, lowest
+
+
+def minibatch_size(loop: InnerSettings, examples: int) -> int | None:
+    """None for the full batch."""
+    count = math.ceil(examples / loop.steps) if loop.batch == "one-pass" else loop.batch
+    return count if count and count < examples else None
 
 
 def penalised(loss: Tensor, displacement: Tensor, lam: float) -> Tensor:

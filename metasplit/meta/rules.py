@@ -36,7 +36,7 @@ def implicit(task: Task, w0: Tensor) -> Outcome:
     metrics = {
         "solver_residual": solution.residual,
         "solver_fallback": solution.fell_back.to(w0.dtype),
-        "distance_from_first_order": relative_norm(result - gradient, gradient),
+        "distance_from_first_order": _distance_from_first_order(task, result, gradient),
     }
     return Outcome(result, weights, lowest, metrics)
 
@@ -53,7 +53,7 @@ def unrolled(task: Task, w0: Tensor) -> Outcome:
     weights, lowest = adapt(task, w0, differentiable=True)
     _, outer_gradient = task.outer.loss_and_gradient(weights)
     (gradient,) = torch.autograd.grad(weights, w0, outer_gradient)
-    distance = relative_norm(gradient - outer_gradient, outer_gradient)
+    distance = _distance_from_first_order(task, gradient, outer_gradient)
     return Outcome(gradient, weights.detach(), lowest, {"distance_from_first_order": distance})
 
 
@@ -62,6 +62,11 @@ def first_order(task: Task, w0: Tensor) -> Outcome:
     weights, lowest = adapt(task, w0)
     _, gradient = task.outer.loss_and_gradient(weights)
     return Outcome(gradient, weights, lowest, {"distance_from_first_order": gradient.new_zeros(len(w0))})
+
+
+def _distance_from_first_order(task: Task, gradient: Tensor, first_order: Tensor) -> Tensor:
+    mask = 1 if task.learned is None else task.learned
+    return relative_norm(mask * (gradient - first_order), mask * first_order)
 
 
 def relative_norm(vector: Tensor, reference: Tensor) -> Tensor:

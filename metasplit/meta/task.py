@@ -41,6 +41,8 @@ class Task:
     solver: SolverSettings = field(default_factory=SolverSettings)
     adapted: Tensor | None = None
     """1 for each weight that the inner loop moves and 0 for a shared one; None if all adapt."""
+    learned: Tensor | None = None
+    """The same, for the weights whose outer gradient is applied."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def resolve_device(name: str) -> torch.device:
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= count:
         raise MetasplitError(
-            f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu or device=auto."
+            f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu, or ask for fewer."
         )
     return torch.device("cuda", index)
 

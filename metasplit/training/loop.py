@@ -96,6 +96,11 @@ class Loop:
                 f"Training diverged: by step {self.progress.step} no gradient was finite any more. None of those "
                 "reached the weights. Lower inner.lr, or else outer.lr."
             )
+        if figures["gradient_norm"] == 0 and self.progress.step == 1 and not self._settings.outer.learn_head:
+            raise MetasplitError(
+                "Nothing would be learned: the head stays at zero, and no other weight gets a gradient. "
+                "Set outer.learn_head=true, raise inner.steps, or let more of the model adapt."
+            )
         if skipped:
             logger.warning(
                 "Skipped %d of the last %d steps, whose gradient was not finite. Lower inner.lr.", skipped, steps

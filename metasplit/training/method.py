@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.meta import splits
+from metasplit.meta.inner import minibatch_size
 from metasplit.meta.rules import RULES, Rule
 from metasplit.meta.splits import Split
 from metasplit.settings import InnerSettings, Settings
@@ -24,6 +25,11 @@ class Method:
     @property
     def n2(self) -> int:
         return self.splits[0].outer.size
+
+    def warnings(self) -> list[str]:
+        seen = self.loop.steps * (minibatch_size(self.loop, self.n1) or self.n1)
+        remedy = "Raise inner.steps, or set inner.batch=one-pass."
+        return [f"The inner loop sees only {seen} of its {self.n1} examples. {remedy}"] if seen < self.n1 else []
 
 
 def resolve_method(settings: Settings) -> Method:
@@ -46,10 +52,9 @@ def resolve_method(settings: Settings) -> Method:
         raise MetasplitError("The linear model has no separate head. Set method.adapt=all, or use method=maml.")
 
     chosen = _splits(settings)
-    batch = settings.inner.batch
     loop = replace(
         settings.inner,
-        batch=batch if batch and batch < chosen[0].inner.size else None,
+        batch=minibatch_size(settings.inner, chosen[0].inner.size),
         safeguard=settings.inner.safeguard and settings.inner.optimizer == "sgd" and not rule.plain_sgd,
     )
     return Method(rule, chosen, loop, replace(loop, batch=None, steps=settings.eval.inner_steps))

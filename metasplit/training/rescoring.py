@@ -37,11 +37,13 @@ def reopen(
         if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
             raise MetasplitError(f"{key} is fixed for this command. Here you can set {', '.join(adjustable)}.")
     # The training shape is pinned, so that the method's split stays valid at any way and shot.
-    pinned = {
+    pinned: dict[str, Any] = {
         "train_way": trained.train_way or trained.way,
         "train_shot": trained.train_shot or trained.shot,
         "device": "auto",
     }
+    if "way" in overrides:
+        pinned["eval.val_way"] = None
     if trained.compute.kernels == "native":
         pinned["compute.kernels"] = "auto"
     return build(Settings, merge(merge(asdict(trained), pinned), overrides)), checkpoint
@@ -78,6 +80,7 @@ def rescore(
     with engine.running():
         scores = evaluate_split(engine, checkpoint["weights"], split)
         scoring = describe_scoring(engine)
+    scoring["way"] = scoring["way"] and settings.support_shape(split)[0]
     protocol = {key: scoring[key] for key in ("way", "shot", "lam", "precision", "tf32")}
     protocol |= {"model.source": source, "inner.lr": settings.inner.lr, **flatten(asdict(settings.eval), "eval.")}
     path = folder.path / "evaluations" / f"{split}-{short_hash(protocol)}.json"

@@ -36,10 +36,10 @@ def describe_scoring(engine: Engine) -> dict[str, Any]:
     }
 
 
-def describe_training(engine: Engine, loop: Loop, resumed_from: int, leaks: list[str]) -> dict[str, Any]:
+def describe_training(engine: Engine, loop: Loop, resumed_from: int, early_warnings: list[str]) -> dict[str, Any]:
     progress = loop.progress
     figures = progress.mean_figures()
-    warnings = list(leaks)
+    warnings = list(early_warnings)
     if rising := rising_warning(figures.get("inner_rose", 0)):
         warnings.append(rising)
     if loop.skipped_steps:

@@ -69,9 +69,9 @@ def _train(
     state, progress = _restore(engine, earlier, start)
     resumed_from = progress.step
     _announce(engine, resumed_from)
-    board, leaks = None, _leak_warnings(engine.episodes, start)
-    for leak in leaks:
-        logger.warning(leak)
+    board, warnings = None, _early_warnings(engine, start)
+    for warning in warnings:
+        logger.warning(warning)
     with contextlib.ExitStack() as stack:
         if writes:
             folder.error.unlink(missing_ok=True)
@@ -85,7 +85,7 @@ def _train(
         if board:
             folder.write(folder.episodes, {"val": progress.best_episodes, "test": test and test.episodes})
             scores = {"val": progress.best, "test": test and test.summary}
-            training = describe_training(engine, loop, resumed_from, leaks)
+            training = describe_training(engine, loop, resumed_from, warnings)
             folder.write(folder.results, describe_scoring(engine) | scores | training | {"identity": described})
             if test:  # only now, or a run killed just before would log it twice
                 board.scores("test", test.summary, settings.steps)
@@ -111,9 +111,9 @@ def _starting_checkpoint(settings: Settings, model: Model) -> dict[str, Any] | N
     return checkpoint
 
 
-def _leak_warnings(episodes: EpisodeSource, start: dict[str, Any] | None) -> list[str]:
-    warnings = episodes.leaks()
-    if start and start["data_fingerprint"] != episodes.fingerprint:
+def _early_warnings(engine: Engine, start: dict[str, Any] | None) -> list[str]:
+    warnings = engine.episodes.leaks() + engine.method.warnings()
+    if start and start["data_fingerprint"] != engine.episodes.fingerprint:
         warnings.append("init_from was trained on other data or other splits, which may hold these test classes.")
     return warnings
 

@@ -14,18 +14,14 @@ def test_both_intervals_agree_with_scipys_paired_test():
     assert estimate(first[:1] + 100).excludes_zero is None
 
 
-@pytest.mark.parametrize(("seed_spread", "episode_spread"), [(0, 0), (0.1, 0), (0, 1), (0.1, 1)])
-def test_without_a_true_difference_the_intervals_exclude_zero_one_time_in_twenty(seed_spread, episode_spread):
+@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize(("seed_spread", "episode_spread"), [(0, 0), (0.3, 0), (0, 3), (0.3, 1)])
+def test_without_a_true_difference_zero_is_excluded_about_one_time_in_twenty(seeds, seed_spread, episode_spread):
     rng = np.random.default_rng(0)
-    nulls = [
-        estimate(
-            rng.normal(size=(3, 100)) + seed_spread * rng.normal(size=(3, 1)) + episode_spread * rng.normal(size=100)
-        )
-        for _ in range(2000)
-    ]
-    # Each interval is exact for the variation that it covers, and the verdict needs both.
+    effects = seed_spread * rng.normal(size=(1500, seeds, 1)) + episode_spread * rng.normal(size=(1500, 1, 50))
+    nulls = [estimate(scores) for scores in effects + rng.normal(size=effects.shape)]
     if not episode_spread:
-        assert np.mean([abs(null.mean) > null.over_seeds for null in nulls]) == pytest.approx(0.05, abs=0.012)
+        assert np.mean([abs(null.mean) > null.over_seeds for null in nulls]) == pytest.approx(0.05, abs=0.015)
     if not seed_spread:
-        assert np.mean([abs(null.mean) > null.over_episodes for null in nulls]) == pytest.approx(0.05, abs=0.012)
-    assert np.mean([null.excludes_zero for null in nulls]) < 0.08
+        assert np.mean([abs(null.mean) > null.over_episodes for null in nulls]) == pytest.approx(0.05, abs=0.015)
+    assert 0.015 < np.mean([null.excludes_zero for null in nulls]) < 0.065

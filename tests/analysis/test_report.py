@@ -63,7 +63,14 @@ def test_differences_are_paired_and_one_seed_gets_no_verdict(fake, cli):
 
 
 @pytest.mark.parametrize(
-    "change", [{"data__fingerprint": "other"}, {"eval__batch_norm": "inductive"}, {"steps": 9}, {"model__filters": 64}]
+    "change",
+    [
+        {"data__fingerprint": "other"},
+        {"eval__batch_norm": "inductive"},
+        {"steps": 9},
+        {"model__filters": 64},
+        {"model__args__depth": 3},
+    ],
 )
 def test_unlike_runs_are_neither_pooled_nor_compared(fake, cli, change):
     fake(0.5, 0.5)
@@ -107,3 +114,11 @@ def test_without_classes_the_lowest_validation_loss_wins(cli):
     ]
     cli("report")
     assert float(records()[0]["val"]) == pytest.approx(min(run.results["val"]["loss"] for run in runs))
+
+
+def test_rows_say_what_sets_them_apart(fake, cli):
+    fake(0.5, 0.5)
+    fake(0.5, 0.5, method__adapt="head")
+    fake(0.5, 0.5, steps=0, init_from="abc")
+    printed = cli("report")
+    assert "train-val 9/9 method.adapt=head" in printed and "untrained" not in printed

@@ -47,13 +47,6 @@ def test_a_step_never_waits_for_the_gpu(tiny):
     assert state.updates == 4
 
 
-def test_a_function_that_cannot_be_captured_runs_eagerly():
-    replay = CheckedReplay(lambda x: {"loss": x * x.sum().item()})
-    for x in torch.randn(3, 4, device="cuda"):
-        torch.testing.assert_close(replay(x)["loss"], x * x.sum())
-    assert replay.state == "eager"
-
-
 @pytest.mark.parametrize("share", [0.0, 0.3])
 def test_resident_and_streamed_stores_give_the_cpus_episodes(tiny, monkeypatch, share):
     monkeypatch.setattr(image_episodes, "RESIDENT_SHARE", share)
@@ -72,3 +65,11 @@ def test_a_whole_run_is_scored_again_on_the_cpu(tiny, change):
     assert run.results["device"] == "cuda:0"
     again = metasplit.evaluate(run, device="cpu", precision="float32")
     assert again["test"]["loss"] == pytest.approx(run.results["test"]["loss"], rel=0.1)
+
+
+# Last, in case a failed capture leaves the process unwell.
+def test_a_function_that_cannot_be_captured_runs_eagerly():
+    replay = CheckedReplay(lambda x: {"loss": x * x.sum().item()})
+    for x in torch.randn(3, 4, device="cuda"):
+        torch.testing.assert_close(replay(x)["loss"], x * x.sum())
+    assert replay.state == "eager"

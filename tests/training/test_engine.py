@@ -13,6 +13,7 @@ from metasplit.settings import OuterSettings
 from metasplit.training import hardware
 from metasplit.training.engine import Engine
 from metasplit.training.evaluation import evaluate_split
+from metasplit.training.method import resolve_method
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
 from tests.helpers import engine_of, relative_error
 
@@ -155,3 +156,25 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplo
     assert "no-such-compiler" in caplog.text
     with pytest.raises(MetasplitError, match="no-such-compiler"):
         hardware.resolve_hardware(compose(settings | {"compute.kernels": "native"}))
+
+
+@pytest.mark.parametrize("data", sorted(path.name for path in (CONFIGS / "tuned").iterdir()))
+@pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
+def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
+    method = resolve_method(compose({"data": data, "way": way, "shot": shot}))
+    assert (method.loop.batch, method.warnings()) == (batch, [])
+    assert (
+        "only 15 of"
+        in resolve_method(compose({"data": data, "way": way, "shot": shot, "inner.batch": 5})).warnings()[0]
+    )
+    assert compose({"data": data, "method": {"name": "own", "rule": "implicit"}}).inner.batch is None
+
+
+def test_the_distance_from_first_order_is_that_of_the_applied_gradient(tiny):
+    settings = tiny | {"method": "train-val", "meta_batch": 1, "precision": "float64", "outer.learn_head": False}
+    engine = engine_of(settings)
+    w0 = engine.initial_state().w0
+    gradient, figures = engine.meta_gradient(w0, 0, diagnose=True)
+    first_order, _ = engine_of(settings | {"cg.steps": 0}).meta_gradient(w0, 0)
+    assert not engine.trainee.layout.unflatten(gradient)["head.weight"].any()
+    assert float(figures["distance_from_first_order"]) == pytest.approx(relative_error(gradient, first_order))

@@ -55,7 +55,7 @@ def test_training_lands_on_the_closed_form(case):
         lam=LAM,
         train_tasks=TASKS,
         meta_batch=TASKS,
-        steps=22,
+        steps=26,
         precision="float64",
         device="cpu",
         inner={"steps": 35, "lr": 0.25},

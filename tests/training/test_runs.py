@@ -234,3 +234,15 @@ def test_copied_images_and_weights_from_other_splits_are_warned_of(tiny, picture
         "init_from was trained on other data or other splits",
     ]
     assert not any("images" in warning for warning in clean.results["warnings"])
+
+
+def test_settings_that_would_learn_nothing_are_refused(tiny):
+    with pytest.raises(MetasplitError, match="Nothing would be learned"):
+        metasplit.train(**tiny | {"inner.steps": 1})
+
+
+def test_a_validation_score_carries_its_own_way(tiny):
+    run = metasplit.train(**tiny | {"eval.val_way": 2, "steps": 0})
+    own, wider = metasplit.evaluate(run, split="val"), metasplit.evaluate(run, split="val", way=4)
+    assert (own["way"], wider["way"]) == (2, 4)
+    assert own["val"]["loss"] == run.results["val"]["loss"] < wider["val"]["loss"]

@@ -1,4 +1,4 @@
 # @package _global_
-# On photographs train-train learns faster when each inner step sees new images: one pass, in three minibatches.
+# On photographs train-train learns faster when each inner step sees new images.
 inner:
-  batch: 10
+  batch: one-pass

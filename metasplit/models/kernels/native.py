@@ -93,7 +93,8 @@ class NativeKernels(PortableKernels):
         """The whole network's mean cross-entropy and its gradient, for weights of shape (1, size)."""
         images, side, _ = _size(x)
         loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
-        memory = self._buffer("maps", 3 * images * side * side * self._filters // 2 * self._dtype.itemsize)
+        reals = 3 * images * side * side * self._filters // 2 + 27 * self._filters**2
+        memory = self._buffer("maps", reals * self._dtype.itemsize)
         inputs = weights.contiguous(), _dense(x), patch_mean, patch_covariance, labels.contiguous()
         self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
         return loss, gradient

@@ -11,9 +11,9 @@ enum { INPUTS = TAPS - 1, SQUARE = 9 * FILTERS * FILTERS, FIRST = FILTERS * (INP
 
 typedef struct {
     int side;
-    real *x, *z, *pooled, *y;
+    real *filter, *x, *z, *pooled, *y;
     int32_t *choice;
-    real filter[SQUARE], sign[FILTERS], mean[FILTERS], inverse_deviation[FILTERS], scale[FILTERS];
+    real sign[FILTERS], mean[FILTERS], inverse_deviation[FILTERS], scale[FILTERS];
 } Block;
 
 typedef struct { double taps[INPUTS], covariance_taps[INPUTS], inverse_deviation; } Fold;
@@ -138,7 +138,7 @@ static double head(const real *w, const real *features, const int64_t *labels, r
     return loss / images;
 }
 
-/* `memory` holds 3/2 * images * side^2 * FILTERS reals. */
+/* `memory` holds 3/2 * images * side^2 * FILTERS + 3 * SQUARE reals. */
 void loss_and_gradient(const real *w, const real *x, const real *patch_mean, const real *patch_covariance,
                        const int64_t *labels, real *loss, real *dw, real *memory, Scratch *scratch,
                        int images, int side, int way) {
@@ -154,6 +154,7 @@ void loss_and_gradient(const real *w, const real *x, const real *patch_mean, con
         Block *block = blocks + b;
         block->side = side >> (b + 1);
         block->x = y;
+        block->filter = memory, memory += SQUARE;
         block->z = take_map(&memory, images, block->side);
         block->pooled = take_map(&memory, images, block->side / 2);
         block->choice = (int32_t *)take_map(&memory, images, block->side / 2);

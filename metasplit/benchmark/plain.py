@@ -36,9 +36,11 @@ class PlainLoop:
 
     def meta_gradient(self, batch: Batch) -> Tensor:
         rule = self.envelope if self.settings.method.rule == "envelope" else self.implicit
-        return torch.stack([rule(self.as_floats(images), labels) for images, labels in zip(*batch, strict=True)]).mean(
-            0
-        )
+        gradient = torch.stack([rule(self.as_floats(x), y) for x, y in zip(*batch, strict=True)]).mean(0)
+        if not self.settings.outer.learn_head:
+            for head in self.split_like_weights(gradient)[-2:]:
+                head.zero_()
+        return gradient
 
     def test_losses(self, batch: Batch) -> list[float]:
         support, losses = self.settings.way * self.settings.shot, []

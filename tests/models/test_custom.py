@@ -49,7 +49,7 @@ def test_resnet18_trains_its_last_block_and_head_only(tiny):
         "eval.episodes": 2,
         "eval.val_episodes": 1,
     }
-    run = metasplit.train(**tiny | changes)
+    run = metasplit.train(**tiny | changes | {"outer.learn_head": True})
     trained = torch.load(run.path / "best.pt", weights_only=True)["weights"]
     assert all(name.startswith(("layer4.1.", "fc.")) for name in trained)
     assert trained["fc.weight"].shape == (3, 512) and trained["fc.weight"].any()

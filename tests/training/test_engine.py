@@ -19,6 +19,7 @@ from tests.helpers import engine_of, relative_error
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
 EXACT = {"precision": "float64", "meta_batch": 5, "inner.batch": None, "inner.steps": 3, "data.size": 19}
+EXACT |= {"outer.learn_head": True}
 
 
 @pytest.mark.parametrize("method", ["train-train", "train-val"])
@@ -30,6 +31,10 @@ def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, 
     assert engine.score(w0, "test", range(3))["loss"] == pytest.approx(
         peers(engine, w0)[PLAIN].test_losses(episodes), 1e-9
     )
+
+
+def test_a_head_that_is_not_learned_is_left_out_of_both(tiny):
+    assert max(disagreement(engine_of(tiny | EXACT | {"outer.learn_head": False})).values()) < 1e-9
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -205,7 +205,7 @@ def test_tensorboard_has_curves_a_picture_and_one_schema(tiny):
 
 
 def test_a_method_from_outside_the_package(tiny):
-    plain = {"outer.optimizer": "sgd", "outer.clip": None, "precision": "float64"}
+    plain = {"outer.optimizer": "sgd", "outer.clip": None, "inner.batch": None, "precision": "float64"}
     own = metasplit.train(
         **tiny | plain | {"outer.lr": 0.2}, method={"name": "halved", "rule": "tests.own_code.halved_envelope"}
     )

@@ -1,9 +1,10 @@
 """Finds the runs under a folder, and what went wrong with those that have no result."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,11 +24,18 @@ class FinishedRun:
         return self.results["identity"]
 
 
+class Failure(NamedTuple):
+    name: str
+    cause: str
+
+
 def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
     """The finished runs, and a line for each failed, unfinished or unreadable one."""
     if not root.is_dir():
         raise MetasplitError(f"runs={root} is not a folder. Give the `out` folder of your runs.")
     finished, problems = [], []
+    failed_runs: list[Failure] = []
+    failed_jobs: list[Failure] = []
     for folder, files in sorted((Path(folder), sorted(files)) for folder, _, files in os.walk(root)):
         name = folder.relative_to(root) if folder != root else root.name
         if "results.json" in files:
@@ -38,13 +46,22 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
             except (KeyError, TypeError, ValueError) as error:
                 problems.append(f"unreadable: {name} has incomplete or edited results ({error})")
         elif "error.txt" in files:
-            problems.append(f"failed: {name}: {_last_line(folder / 'error.txt')}")
+            failed_runs.append(Failure(str(name), _cause(folder / "error.txt")))
         elif "run.json" in files:
             problems.append(f"unfinished: {name}")
         elif folder.name == "failed":
             logs = [folder / file for file in files if file.endswith(".txt")]
-            problems += [f"failed job: {_lines(log)[0]}: {_last_line(log)}" for log in logs]
-    return finished, problems
+            failed_jobs += [Failure(_lines(log)[0], _cause(log)) for log in logs]
+    return finished, [*_failure_lines(failed_runs, failed_jobs), *problems]
+
+
+def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:
+    """A sweep's job that fails in training leaves both records. The job's is kept, since it has the command."""
+    unexplained = Counter(run.cause for run in runs) - Counter(job.cause for job in jobs)
+    return [
+        *(f"failed: {run.name}: {run.cause}" for run in runs if run.cause in unexplained),
+        *(f"failed job: {job.name}: {job.cause}" for job in jobs),
+    ]
 
 
 def _load(folder: Path) -> FinishedRun:
@@ -65,5 +82,5 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [""]
 
 
-def _last_line(path: Path) -> str:
-    return _lines(path)[-1]
+def _cause(path: Path) -> str:
+    return _lines(path)[-1].removeprefix(f"{MetasplitError.__name__}: ")

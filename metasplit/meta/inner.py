@@ -20,11 +20,12 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
     count = minibatch_size(loop, task.inner.size)
     full_batch = count is None
     guarded = loop.safeguard and full_batch and not differentiable
-    weights, lowest = w0, None
+    objective = task.inner.of_head(w0) if task.head_only and task.adapted is not None else task.inner
+    weights, lowest = w0.view_as(w0), None  # a node of its own, or the first gradient would go through the features
     previous: tuple[Tensor, Tensor] | None = None
     second_moment = torch.zeros_like(w0) if loop.optimizer == "adam" else None
     for step in range(loop.steps):
-        batch = task.inner if count is None else task.inner.window(step * count, count)
+        batch = objective if count is None else objective.window(step * count, count)
         loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
         if task.adapted is not None:
             gradient = gradient * task.adapted

@@ -31,6 +31,9 @@ class Objective(Protocol):
     def precise(self) -> "Objective":
         """The same objective without reduced-precision activations."""
 
+    def of_head(self, w0: Tensor) -> "Objective":
+        """The same objective for weights that differ from w0 in the head alone. Only the head's gradient is valid."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -43,6 +46,8 @@ class Task:
     """1 for each weight that the inner loop moves and 0 for a shared one; None if all adapt."""
     learned: Tensor | None = None
     """The same, for the weights whose outer gradient is applied."""
+    head_only: bool = False
+    """Whether `adapted` is the head, so that the inner loop need run the rest of the network only once."""
 
 
 @dataclass(frozen=True)

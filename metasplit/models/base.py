@@ -3,10 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Weights = dict[str, Tensor]
+
+
+def linear_head(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.baddbmm(bias[:, None], features, weight.mT)
 
 
 class Model(ABC):
@@ -32,6 +37,10 @@ class Model(ABC):
 
     def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         """A shortcut, where there is one, to the mean loss and its gradient at flattened weights."""
+        return None
+
+    def features(self, weights: Weights, batch: Any) -> Tensor | None:
+        """The head's input, (tasks, examples, features), where the outputs are `linear_head` of it."""
         return None
 
     def fixed_state(self) -> Weights:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from metasplit.models.base import Model, Weights
+from metasplit.models.base import Model, Weights, linear_head
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.portable import PortableKernels
@@ -45,14 +45,19 @@ class Conv4(Model):
         return PreparedImages(pixels if precise else pixels.to(self._dtype), *self._kernels.patch_moments(images))
 
     def forward(self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None) -> Tensor:
+        features = self.features(weights, batch, statistics_from)
+        return linear_head(features, weights["head.weight"], weights["head.bias"])
+
+    def features(
+        self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None
+    ) -> Tensor:
         if statistics_from is None:
-            features, _ = self._features(weights, batch, batch, None)
+            maps, _ = self._blocks(weights, batch, batch, None)
         else:
-            _, statistics = self._features(weights, statistics_from, statistics_from, None)
-            features, _ = self._features(weights, batch, statistics_from, statistics)
+            _, statistics = self._blocks(weights, statistics_from, statistics_from, None)
+            maps, _ = self._blocks(weights, batch, statistics_from, statistics)
         head = weights["head.weight"]
-        features = features.reshape(len(features), len(head), -1).transpose(0, 1).to(head.dtype)
-        return torch.baddbmm(weights["head.bias"][:, None], features, head.mT)
+        return maps.reshape(len(maps), len(head), -1).transpose(0, 1).to(head.dtype)
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         if not isinstance(self._kernels, NativeKernels):
@@ -63,7 +68,7 @@ class Conv4(Model):
         moments = batch.patch_mean, batch.patch_covariance
         return self._kernels.loss_and_gradient(vector, batch.pixels, *moments, targets, way)
 
-    def _features(
+    def _blocks(
         self, weights: Weights, batch: PreparedImages, moments: PreparedImages, given: Statistics | None
     ) -> tuple[Tensor, Statistics]:
         x = self._kernels.stem(batch.pixels, *_fold_first_block(weights, moments))

@@ -69,4 +69,6 @@ class Learner:
         return {name: torch.stack([score[name] for score in scores]).mean(0) for name in scores[0]}
 
     def _task(self, inner: ModelObjective, outer: ModelObjective, loop: InnerSettings) -> Task:
-        return Task(inner, outer, self._settings.lam, loop, self._settings.cg, self._adapted, self._learned)
+        settings = self._settings
+        head_only = settings.method.adapt == "head"
+        return Task(inner, outer, settings.lam, loop, settings.cg, self._adapted, self._learned, head_only)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from metasplit.data.episodes import Batch
-from metasplit.models.base import Model
+from metasplit.models.base import Model, linear_head
 from metasplit.models.layout import Layout
 
 
@@ -47,6 +47,9 @@ class ModelObjective:
             fused := self._model.fused_gradient(weights, self.prepared, self._batch.targets)
         ):
             return fused
+        return self._loss_and_autograd(weights)
+
+    def _loss_and_autograd(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
             loss = self.loss(weights)
@@ -74,6 +77,35 @@ class ModelObjective:
         return (
             ModelObjective(self._model, self._layout, self._batch, False, self._importance) if self._reduced else self
         )
+
+    def of_head(self, w0: Tensor) -> "ModelObjective":
+        return HeadObjective(self, w0)
+
+
+class HeadObjective(ModelObjective):
+    """Runs the body once, at w0. The features keep their graph, so an unrolled gradient still reaches the body."""
+
+    def __init__(self, whole: ModelObjective, w0: Tensor) -> None:
+        super().__init__(whole._model, whole._layout, whole._batch, whole._reduced, whole._importance)
+        self._whole, self._w0 = whole, w0
+        self._features: Tensor | None = None
+
+    def outputs(self, weights: Tensor, statistics_from: ModelObjective | None = None) -> Tensor:
+        if self._features is None:
+            self._features = self._model.features(self._layout.unflatten(self._w0), self._whole.prepared)
+        if self._features is None or statistics_from is not None:
+            return self._whole.outputs(weights, statistics_from)
+        named = self._layout.unflatten(weights)
+        return linear_head(self._features, *(named[name] for name in self._model.head))
+
+    def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return self._loss_and_autograd(weights)
+
+    def window(self, start: int, count: int) -> ModelObjective:
+        key = start % self.size, count
+        if key not in self._windows:
+            self._windows[key] = HeadObjective(self._whole.window(start, count), self._w0)
+        return self._windows[key]
 
 
 def _cyclic_slice(tensor: Tensor, start: int, count: int) -> Tensor:

@@ -55,6 +55,15 @@ def test_a_failed_job_logs_its_cause_and_the_others_run(cli, tiny):
     assert cli("report").count("failed job") == 2
 
 
+def test_a_job_that_fails_in_training_is_reported_once_and_hides_no_other(cli, tiny):
+    maml = arguments(tiny | {"method": "maml"})
+    cli("train", "-m", *maml, "inner.lr=0.01,1e38", fails=True)
+    (failure,) = [line for line in cli("report").splitlines() if line.startswith("failed")]
+    assert "inner.lr=1e+38" in failure and "diverged" in failure
+    cli("train", *maml, "inner.lr=1e38", "seed=1", fails=True)
+    assert any(line.startswith("failed: ") and "seed1" in line for line in cli("report").splitlines())
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -9,11 +9,13 @@ from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights,
 from metasplit.composition import CONFIGS, compose
 from metasplit.data.preparation import open_episodes
 from metasplit.errors import MetasplitError
+from metasplit.models.kernels.portable import PortableKernels
 from metasplit.settings import OuterSettings
 from metasplit.training import hardware
 from metasplit.training.engine import Engine
 from metasplit.training.evaluation import evaluate_split
 from metasplit.training.method import resolve_method
+from metasplit.training.objective import ModelObjective
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
 from tests.helpers import engine_of, relative_error
 
@@ -44,6 +46,32 @@ def test_the_kernels_agree_for_every_method_with_negative_scales(tiny, method):
     assert (native.hardware.kernels, portable.hardware.kernels) == ("native", "portable")
     w0 = 0.3 * torch.randn_like(generic_weights(native))
     assert relative_error(native.meta_gradient(w0, 0)[0], portable.meta_gradient(w0, 0)[0]) < 1e-9
+
+
+@pytest.mark.parametrize("method", ["anil", "fomaml", "train-val"])
+@pytest.mark.parametrize(("batch", "chunk"), [(None, 1), (4, 2)])
+def test_running_the_body_once_changes_nothing_where_only_the_head_adapts(tiny, monkeypatch, method, batch, chunk):
+    settings = {"method": method, "method.adapt": "head", "lam": 0.3, "inner.batch": batch, "compute.chunk": chunk}
+    engine = engine_of(tiny | EXACT | settings | {"meta_batch": 2})
+    w0 = generic_weights(engine)
+    fast = engine.meta_gradient(w0, 0)[0], engine.score(w0, "test", range(2))["loss"]
+    monkeypatch.setattr(ModelObjective, "of_head", lambda self, w0: self)
+    assert relative_error(fast[0], engine.meta_gradient(w0, 0)[0]) < 1e-9
+    assert fast[1] == pytest.approx(engine.score(w0, "test", range(2))["loss"], 1e-9)
+
+
+def test_anil_runs_the_body_as_often_at_ten_inner_steps_as_at_one(tiny, monkeypatch):
+    calls, convolve = [], PortableKernels.conv
+    monkeypatch.setattr(PortableKernels, "conv", lambda *arguments: calls.append(1) or convolve(*arguments))
+
+    def convolutions(method, steps):
+        engine = engine_of(tiny | {"method": method, "inner.steps": steps, "compute.kernels": "portable"})
+        calls.clear()
+        engine.meta_gradient(generic_weights(engine), 0)
+        return len(calls)
+
+    assert convolutions("anil", 10) == convolutions("anil", 1) > 0
+    assert convolutions("maml", 2) > convolutions("maml", 1)
 
 
 def test_the_number_of_cores_changes_no_bit(tiny):

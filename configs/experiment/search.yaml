@@ -21,3 +21,4 @@ hydra:
       inner.lr: tag(log, interval(0.003, 0.3))
       inner.steps: range(2, 8)
       outer.lr: tag(log, interval(0.0003, 0.01))
+      cg.damping: tag(log, interval(1, 300))  # the methods without a solver ignore it

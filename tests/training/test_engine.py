@@ -203,6 +203,14 @@ def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
     assert compose({"data": data, "method": {"name": "own", "rule": "implicit"}}).inner.batch is None
 
 
+@pytest.mark.parametrize("data", ["tiered-imagenet", "folder"])
+@pytest.mark.parametrize("method", METHODS)
+def test_data_sets_without_their_own_tuning_have_the_defaults_of_mini_imagenet(data, method):
+    borrowed, tuned = (compose({"data": name, "method": method}) for name in (data, "mini-imagenet"))
+    for key in ("steps", "lam", "inner", "outer", "cg", "eval"):
+        assert getattr(borrowed, key) == getattr(tuned, key)
+
+
 def test_the_distance_from_first_order_is_that_of_the_applied_gradient(tiny):
     settings = tiny | {"method": "train-val", "meta_batch": 1, "precision": "float64", "outer.learn_head": False}
     engine = engine_of(settings)

@@ -16,6 +16,7 @@ from metasplit.errors import MetasplitError
 from metasplit.files import csv_text, write_atomically
 
 IN_THE_NAME = ("method.name", "n1", "n2")
+DIAGNOSTICS = {"stationarity": "stationarity", "distance_from_first_order": "from first order"}  # key: column
 LEGEND = (
     "± are 95% Student-t intervals, over episodes and over seeds. Where a row had several trials, validation chose "
     "the one shown. A difference is paired by episode and seed, and gets a verdict when its interval over both "
@@ -124,12 +125,12 @@ def _score_table(rows: list[Row]) -> Table:
         "test",
         "over episodes",
         "over seeds",
-        "from first order",
+        *DIAGNOSTICS.values(),
         "published",
     ]
     lines = []
     for row in rows:
-        trial, distance = row.chosen, _distance_from_first_order(row)
+        trial = row.chosen
         lines.append(
             [
                 arm(row.fixed),
@@ -138,16 +139,16 @@ def _score_table(rows: list[Row]) -> Table:
                 str(len(trial.seeds("test") or trial.runs)),
                 _cells(trial.estimate("val"), rows)[0],
                 *_cells(trial.estimate("test"), rows),
-                "-" if distance is None else f"{distance:.2f}",
+                *("-" if value is None else f"{value:.2f}" for value in _diagnostics(row).values()),
                 published(trial.results) or "-",
             ]
         )
     return Table(title(rows), header, lines)
 
 
-def _distance_from_first_order(row: Row) -> float | None:
-    values = [run.results["diagnostics"]["distance_from_first_order"] for run in row.chosen.runs.values()]
-    return None if None in values else statistics.fmean(values)
+def _diagnostics(row: Row) -> dict[str, float | None]:
+    by_seed = {key: [run.results["diagnostics"][key] for run in row.chosen.runs.values()] for key in DIAGNOSTICS}
+    return {key: None if None in values else statistics.fmean(values) for key, values in by_seed.items()}
 
 
 def _differences(rows: list[Row]) -> Iterator[dict[str, Any]]:
@@ -193,8 +194,7 @@ def _score_record(row: Row) -> dict[str, Any]:
     for split in ("val", "test"):
         value = row.chosen.estimate(split) or (None,) * 4
         record |= dict(zip((split, f"{split}_ci95_episodes", f"{split}_ci95_seeds"), value[:3], strict=True))
-    extras = {"distance_from_first_order": _distance_from_first_order(row), "published": published(row.chosen.results)}
-    return record | extras | row.chosen.settings
+    return record | _diagnostics(row) | {"published": published(row.chosen.results)} | row.chosen.settings
 
 
 def _csv(records: list[dict[str, Any]]) -> str:

@@ -79,14 +79,15 @@ class Rule:
 
     function: Callable[[Task, Tensor], Outcome]
     needs_penalty: bool = False
+    assumes_minimum: bool = False
     uses_solver: bool = True
     uses_outer_loss: bool = True  # if not, it cannot use a split, and shared weights would get no gradient
     plain_sgd: bool = False
 
 
 RULES = {
-    "envelope": Rule(envelope, needs_penalty=True, uses_solver=False, uses_outer_loss=False),
-    "implicit": Rule(implicit, needs_penalty=True),
+    "envelope": Rule(envelope, needs_penalty=True, assumes_minimum=True, uses_solver=False, uses_outer_loss=False),
+    "implicit": Rule(implicit, needs_penalty=True, assumes_minimum=True),
     "reptile": Rule(reptile, uses_solver=False, uses_outer_loss=False),
     "unrolled": Rule(unrolled, uses_solver=False, plain_sgd=True),
     "first-order": Rule(first_order, uses_solver=False, plain_sgd=True),

@@ -7,6 +7,7 @@ from typing import Any
 from metasplit.models.base import Weights
 
 ROSE_WARNING = 0.25
+STATIONARITY_WARNING = 0.75
 
 
 @dataclass
@@ -44,4 +45,14 @@ def rising_warning(share: float) -> str | None:
         return None
     return (
         f"The inner objective rose in {share:.0%} of recent tasks, so the inner loop is not converging. Lower inner.lr."
+    )
+
+
+def stationarity_warning(stationarity: float) -> str | None:
+    """An inner loop can overshoot on every step and still lower its objective, which `rising_warning` misses."""
+    if stationarity <= STATIONARITY_WARNING:
+        return None
+    return (
+        f"The inner loop ended far from a minimum (stationarity {stationarity:.2f}), and this method's gradient "
+        "assumes one. Lower inner.lr, or raise inner.steps."
     )

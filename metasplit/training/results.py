@@ -7,7 +7,7 @@ from typing import Any
 
 from metasplit.training.engine import Engine
 from metasplit.training.loop import Loop
-from metasplit.training.progress import rising_warning
+from metasplit.training.progress import rising_warning, stationarity_warning
 
 DIAGNOSTICS = ("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order")
 
@@ -42,6 +42,8 @@ def describe_training(engine: Engine, loop: Loop, resumed_from: int, early_warni
     warnings = list(early_warnings)
     if rising := rising_warning(figures.get("inner_rose", 0)):
         warnings.append(rising)
+    if engine.method.rule.assumes_minimum and (far := stationarity_warning(figures.get("stationarity", 0))):
+        warnings.append(far)
     if loop.skipped_steps:
         warnings.append(
             f"{loop.skipped_steps} steps were skipped because their gradient was not finite. Lower inner.lr."

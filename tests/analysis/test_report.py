@@ -122,3 +122,12 @@ def test_rows_say_what_sets_them_apart(fake, cli):
     fake(0.5, 0.5, steps=0, init_from="abc")
     printed = cli("report")
     assert "train-val 9/9 method.adapt=head" in printed and "untrained" not in printed
+
+
+def test_diagnostics_are_means_over_the_chosen_seeds(fake, cli):
+    for seed, lam, val, stationarity in ((0, 0.1, 0.6, 0.2), (1, 0.1, 0.6, 0.6), (0, 1.0, 0.4, 9.0)):
+        diagnostics = {"stationarity": stationarity, "distance_from_first_order": None}
+        fake(val, 0.5, {"diagnostics": diagnostics}, seed=seed, lam=lam)
+    assert " 0.40 " in cli("report")
+    (row,) = records()
+    assert (float(row["stationarity"]), row["distance_from_first_order"]) == (pytest.approx(0.4), "")

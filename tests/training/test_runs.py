@@ -191,6 +191,18 @@ def test_a_diverging_inner_loop_names_the_key_to_lower(tiny):
     assert "Lower inner.lr" in results["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    ("method", "inner_steps", "warns"),
+    [("train-train", 1, True), ("train-val", 1, True), ("train-val", 200, False), ("fomaml", 1, False)],
+)
+def test_a_rule_that_assumes_a_minimum_warns_when_the_inner_loop_ends_far_from_one(method, inner_steps, warns):
+    settings = {"data": "linear", "steps": 4, "eval.episodes": 4, "eval.val_episodes": 4, "inner.lr": 0.02}
+    results = metasplit.train(method=method, **settings | {"inner.steps": inner_steps}).results
+    assert results["diagnostics"]["inner_rose"] == 0
+    assert (results["diagnostics"]["stationarity"] > 0.75) == (inner_steps == 1)
+    assert any("far from a minimum" in warning for warning in results["warnings"]) == warns
+
+
 def test_tensorboard_has_curves_a_picture_and_one_schema(tiny):
     schemas = []
     for method in ("train-train", "train-val"):

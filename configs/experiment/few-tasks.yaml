@@ -3,6 +3,7 @@
 # All settings are ours.
 defaults:
   - override /data: mini-imagenet
+  - override /tuned: null  # no arm has settings of its own
 
 inner:
   batch: null

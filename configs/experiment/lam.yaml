@@ -2,6 +2,7 @@
 # The matched arms over λ. All settings are ours.
 defaults:
   - override /data: mini-imagenet
+  - override /tuned: null  # no arm has settings of its own
 
 inner:
   batch: null

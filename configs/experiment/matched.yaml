@@ -3,6 +3,7 @@
 # train-train-implicit against train-val isolates the split, and against train-train the gradient rule.
 defaults:
   - override /data: mini-imagenet
+  - override /tuned: null  # no arm has settings of its own
 
 inner:
   batch: null  # fresh minibatches may act as a split in disguise

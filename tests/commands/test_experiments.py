@@ -1,7 +1,9 @@
 from pathlib import Path
 
+import hydra
 import pytest
 
+from metasplit.commands import train
 from metasplit.composition import CONFIGS
 from tests.helpers import make_pictures, results_in, write_split_folders
 
@@ -67,3 +69,15 @@ def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
         ("tiered-imagenet", 10, 0),
         ("tiered-imagenet", 10, 1),
     ]
+
+
+@pytest.mark.parametrize("name", ["matched", "lam", "few-tasks"])
+@pytest.mark.parametrize("data", sorted(path.name for path in (CONFIGS / "tuned").iterdir()))
+def test_the_matched_arms_differ_in_the_method_alone(name, data):
+    train.register()
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        first, *others = (
+            dict(hydra.compose("config", [f"experiment={name}", f"data={data}", f"method={arm}"]), method=None)
+            for arm in ("train-train", "train-train-implicit", "train-val")
+        )
+    assert others == [first, first]

@@ -19,8 +19,8 @@ def options(group):
 def test_the_python_api_and_hydra_compose_the_same_settings(data):
     train.register()
     with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        for method in ("train-train", "train-val", "anil"):
-            chosen = {"data": data, "method": method, "inner.lr": 0.5}
+        for method in ("train-train", "train-train-implicit", "train-val", "anil"):
+            chosen = {"data": data, "method": method, "outer.lr": 0.5}
             assert train.settings_of(hydra.compose("config", arguments(chosen))) == compose(chosen)
 
 

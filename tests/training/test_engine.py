@@ -191,7 +191,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplo
         hardware.resolve_hardware(compose(settings | {"compute.kernels": "native"}))
 
 
-@pytest.mark.parametrize("data", sorted(path.name for path in (CONFIGS / "tuned").iterdir()))
+@pytest.mark.parametrize("data", sorted(path.parent.name for path in CONFIGS.glob("tuned/*/train-train.yaml")))
 @pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
 def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
     method = resolve_method(compose({"data": data, "way": way, "shot": shot}))

@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +13,11 @@ from matplotlib.figure import Figure
 
 from metasplit.analysis.grouping import Row, Trial, differing_keys, group
 from metasplit.analysis.intervals import half_width
-from metasplit.analysis.report import IN_THE_NAME, arm, title
+from metasplit.analysis.report import IN_THE_NAME, arm, shown, title
 from metasplit.files import write_atomically
 
 MARKERS, DASHES = "osD^v<>P", ("-", "--", "-.", ":")
+LEGEND_COLUMNS = 95
 
 
 class Axis(NamedTuple):
@@ -92,19 +95,31 @@ def _history(trial: Trial) -> Curve:
     return Curve(trial.settings, tasks, values.mean(0).tolist(), [half_width(column) or 0.0 for column in values.T])
 
 
+def legend(settings: list[dict], hidden: tuple[str, ...]) -> tuple[str, list[str]]:
+    """A heading with the values that most curves share, and each curve's name with its other values."""
+    keys = [key for key in differing_keys(settings) if key not in (*IN_THE_NAME, *hidden)]
+    pairs = [[f"{key}={shown(one[key])}" for key in keys if key in one] for one in settings]
+    usual = [pair for pair, count in Counter(itertools.chain(*pairs)).items() if count > len(settings) / 2]
+    # Only a key that every curve has can be left unsaid.
+    usual = [pair for pair in usual if all(pair.partition("=")[0] in one for one in settings)]
+    names = [[arm(one), *(pair for pair in own if pair not in usual)] for one, own in zip(settings, pairs, strict=True)]
+    return _wrapped(["unless shown:", *usual] if usual else []), [_wrapped(name) for name in names]
+
+
+def _wrapped(words: list[str]) -> str:
+    return textwrap.fill(" ".join(words), LEGEND_COLUMNS, break_on_hyphens=False).replace("$", r"\$")
+
+
 def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
-    figure = Figure(figsize=(7, 4.2 + 0.2 * len(curves)), layout="constrained")
+    heading, labels = legend([curve.settings for curve in curves], axis.keys)
+    lines = sum(len(text.splitlines()) for text in (heading, *labels))
+    figure = Figure(figsize=(7, 4.2 + 0.2 * lines), layout="constrained")
     axes = figure.subplots()
-    keys = [
-        key for key in differing_keys([curve.settings for curve in curves]) if key not in (*IN_THE_NAME, *axis.keys)
-    ]
-    for curve, marker, dashes in zip(curves, itertools.cycle(MARKERS), itertools.cycle(DASHES)):
-        label = " ".join(
-            [arm(curve.settings), *(f"{key}={curve.settings[key]}" for key in keys if key in curve.settings)]
-        )
-        axes.errorbar(
-            curve.x, curve.y, curve.spread, marker=marker, linestyle=dashes, capsize=3, label=label.replace("$", r"\$")
-        )
+    for curve, label, marker, dashes in zip(
+        curves, labels, itertools.cycle(MARKERS), itertools.cycle(DASHES), strict=False
+    ):
+        spread = curve.spread if any(curve.spread) else None
+        axes.errorbar(curve.x, curve.y, spread, marker=marker, linestyle=dashes, capsize=3, label=label)
     untrained = [
         score.mean for row in rows if arm(row.fixed) == "untrained" and (score := row.chosen.estimate(axis.split))
     ]
@@ -114,10 +129,11 @@ def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
         axes.set_xscale("log")
     metric = "accuracy (%)" if "way" in rows[0].fixed else "loss"
     axes.set(xlabel=axis.label, ylabel=f"{'validation' if axis.split == 'val' else 'test'} {metric}")
-    axes.set_title(
-        f"{title(rows).partition(';')[0]}\nbars: 95% interval over {'episodes' if axis.keys else 'seeds'}", fontsize=10
+    bars = f"\nbars: 95% interval over {'episodes' if axis.keys else 'seeds'}" * any(any(c.spread) for c in curves)
+    axes.set_title(title(rows).partition(";")[0] + bars, fontsize=10)
+    figure.legend(
+        loc="outside lower center", fontsize=8, title=heading, title_fontsize=8, alignment="left", frameon=False
     )
-    figure.legend(loc="outside lower center", fontsize=8, frameon=False)
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=110)
     return content.getvalue()

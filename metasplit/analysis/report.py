@@ -92,7 +92,7 @@ def arm(settings: dict[str, Any]) -> str:
     return settings["method.name"] + f" {settings['n1']}/{settings['n2']}" * (settings["method.split"] != "whole")
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "null" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
@@ -102,7 +102,7 @@ def _label(row: Row, rows: list[Row]) -> str:
     return " ".join(
         [
             arm(row.fixed),
-            *(f"{key}={_shown(row.fixed[key])}" for key in keys if key in row.fixed and key not in IN_THE_NAME),
+            *(f"{key}={shown(row.fixed[key])}" for key in keys if key in row.fixed and key not in IN_THE_NAME),
         ]
     )
 
@@ -134,7 +134,7 @@ def _score_table(rows: list[Row]) -> Table:
         lines.append(
             [
                 arm(row.fixed),
-                *(_shown(trial.settings.get(key, "-")) for key in keys),
+                *(shown(trial.settings.get(key, "-")) for key in keys),
                 str(len(row.trials)),
                 str(len(trial.seeds("test") or trial.runs)),
                 _cells(trial.estimate("val"), rows)[0],

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import metasplit
+from metasplit.analysis.plots import LEGEND_COLUMNS, legend
 
 NOISE = np.tile([-0.01, 0.01], 4)
 
@@ -131,3 +132,16 @@ def test_diagnostics_are_means_over_the_chosen_seeds(fake, cli):
     assert " 0.40 " in cli("report")
     (row,) = records()
     assert (float(row["stationarity"]), row["distance_from_first_order"]) == (pytest.approx(0.4), "")
+
+
+def test_a_legend_gives_every_difference_and_fits_the_figure():
+    base = {"method.name": "a", "method.split": "whole", "n1": 6, "n2": 6, "steps": 5, "lam": 0.1, "inner.batch": None}
+    assert legend([base, base | {"lam": 2.0}], ()) == ("", ["a lam=0.1", "a lam=2"])
+    assert legend([base, base | {"method.name": "b"}, base | {"inner.batch": 10}], ()) == (
+        "unless shown: inner.batch=null",
+        ["a", "b", "a inner.batch=10"],
+    )
+    recipe = {f"outer.key{index}": index for index in range(20)}
+    label = legend([base | dict.fromkeys(recipe), base | recipe], ())[1][1]
+    assert label.split()[1:] == [f"{key}={value}" for key, value in recipe.items()]
+    assert max(map(len, label.splitlines())) <= LEGEND_COLUMNS

@@ -1,6 +1,7 @@
 # @package _global_
 # Tunes the method given by method= on the validation classes: the same space and trials for each. Needs the
 # extra `optuna`. The test classes are never scored. For reptile, maml, fomaml and anil, add lam=0.
+# Keys outside the space keep the method's own defaults, such as the inner minibatches of train-train.
 defaults:
   - override /data: mini-imagenet
   - override /hydra/sweeper: optuna

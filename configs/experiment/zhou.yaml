@@ -1,11 +1,12 @@
 # @package _global_
 # The 5-way miniImageNet recipe of Zhou et al. (2019), whose figures Bai et al. give for train-train.
 # Theirs: everything not marked. Adam starts afresh in each task here, and keeps its state in their code.
+# Their pooling rounds up, which gives 1,152 features against 800 here.
 defaults:
   - override /data: mini-imagenet
   - override /method: train-train
 
-train_shot: 15
+train_shot: 15  # a task holds train_shot + 1 images a class here, so one more than theirs
 steps: 100000
 meta_batch: 5
 lam: 0.0001  # ours: the size of the penalty that their code applies, which ignores the λ of their paper
@@ -16,7 +17,7 @@ inner:
   batch: 10
 outer:
   optimizer: sgd
-  lr: 10000.0  # 1/lam, so that the first step goes all the way to the mean of the adapted weights
+  lr: 10000.0  # 1/lam, so change the two together: the first step goes all the way to the mean adapted weights
   schedule: linear
   clip: null
   learn_head: true

@@ -1,13 +1,15 @@
-"""Smooths two edges of Hydra's command line: paths that its grammar refuses, and errors written for programmers."""
+"""Smooths the edges of Hydra's command line: paths that it refuses, lists that it misreads, and its errors."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from metasplit.commands.arguments import PATH_KEYS, is_quoted
+from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.settings import Settings
 
@@ -24,6 +26,16 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
         # A module's arguments are the user's own, so they need no "+".
         quoted.append("++" + argument if key.startswith("model.args.") else argument)
     return quoted
+
+
+def refuse_lists_in_a_search(arguments: Sequence[str]) -> None:
+    """Optuna would tune the seed or the method, instead of searching once for each."""
+    if "experiment=search" not in arguments:
+        return
+    for argument in arguments:
+        key = argument.partition("=")[0]
+        if key in ("seed", "method", "data") and OverridesParser.create().parse_override(argument).is_sweep_override():
+            raise MetasplitError(f"A search would tune {argument} as a setting. Run it once for each {key}.")
 
 
 def explain(error: Exception) -> str:

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from metasplit.api import Run
-from metasplit.commands.hydra_arguments import explain, quote_paths
+from metasplit.commands.hydra_arguments import explain, quote_paths, refuse_lists_in_a_search
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
 from metasplit.composition import CONFIGS
@@ -38,6 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
     sys.argv = [sys.argv[0], *quote_paths(arguments)]
     try:
+        refuse_lists_in_a_search(arguments)
         hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except JobFailed as error:
         raise MetasplitError(f"Not every job of the sweep succeeded. The causes are in {error}") from None

@@ -60,7 +60,7 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
         )
     if name in ("few-tasks", "search"):
         cli("report")
-        assert Path("runs/report/table1_train_tasks.png").is_file() == (name == "few-tasks")
+        assert not Path("runs/report/table1_train_tasks.png").exists()  # every pool outlasts two tasks
 
 
 def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
@@ -71,7 +71,7 @@ def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
     ]
 
 
-@pytest.mark.parametrize("name", ["matched", "lam", "few-tasks"])
+@pytest.mark.parametrize("name", ["table1", "matched", "lam", "few-tasks"])
 @pytest.mark.parametrize("data", sorted(path.name for path in (CONFIGS / "tuned").iterdir()))
 def test_the_matched_arms_differ_in_the_method_alone(name, data):
     train.register()
@@ -81,3 +81,8 @@ def test_the_matched_arms_differ_in_the_method_alone(name, data):
             for arm in ("train-train", "train-train-implicit", "train-val")
         )
     assert others == [first, first]
+
+
+@pytest.mark.parametrize("listed", ["seed=0,1", "seed=range(3)", "method=train-train,train-val"])
+def test_a_search_does_not_tune_the_seed_or_the_method(cli, quick, listed):
+    assert "once for each" in cli("train", "experiment=search", listed, *quick, fails=True)

@@ -16,12 +16,14 @@ Keys = dict[str, Any]
 
 # Scores that differ in these measure different things, so they never share a table.
 PROTOCOL = (
-    *("data.name", "data.fingerprint", "way", "shot"),
+    *("data.name", "data.fingerprint", "data.n", "way", "shot"),
     *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes", "eval.val_way"),
 )
 TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
 ARM = ("method.", "n1", "n2", "cv.", "train_shot")
 IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source")
+# Rows may differ in these and still be compared, if they saw as many tasks.
+BOOKKEEPING = ("steps", "meta_batch", "eval.val_episodes", "eval.val_batches")
 REPLICATE = ("seed", "eval.test")
 
 
@@ -66,9 +68,23 @@ def tabulate(runs: Sequence[FinishedRun], by: Collection[str] = ()) -> list[list
     return tables
 
 
+def tasks_seen(settings: Keys) -> int:
+    return settings["steps"] * settings["meta_batch"]
+
+
+def contest(trials: list[Trial]) -> tuple[list[Trial], list[int]]:
+    """The trials that compete, and the seeds that they share.
+
+    A trial with fewer seeds stays out. It could otherwise win by luck, or narrow the choice to its own seeds.
+    """
+    most = max(len(trial.runs) for trial in trials)
+    rivals = [trial for trial in trials if len(trial.runs) == most]
+    return rivals, sorted(set.intersection(*(set(trial.runs) for trial in rivals)))
+
+
 def comparable(first: Row, second: Row) -> bool:
     """Two arms with the same budget, network and episodes."""
-    differing = differing_keys([first.fixed, second.fixed])
+    differing = [key for key in differing_keys([first.fixed, second.fixed]) if key not in BOOKKEEPING]
     one_setting = len(differing) == 1 and differing[0].startswith(TUNABLE) and first.fixed.keys() == second.fixed.keys()
     episodes = {
         run.results["test"]["fingerprint"]
@@ -77,7 +93,7 @@ def comparable(first: Row, second: Row) -> bool:
         if run.results["test"]
     }
     return (
-        first.fixed["steps"] > 0
+        tasks_seen(first.fixed) == tasks_seen(second.fixed) > 0
         and len(episodes) == 1
         and (one_setting or all(key.startswith(ARM) for key in differing))
     )
@@ -134,12 +150,12 @@ def _fixed(trial: Trial, by: Collection[str]) -> Keys:
 
 
 def _best_on_validation(trials: list[Trial]) -> Trial:
-    """On the seeds that all have, if there are any, so that none wins by a lucky extra seed."""
-    shared = set.intersection(*(set(trial.runs) for trial in trials))
+    rivals, shared = contest(trials)
+    rivals.sort(key=lambda trial: -len(trial.seeds("test")))  # a tie goes to the trial that has been scored
     sign = -1 if trials[0].results["val"]["accuracy"] is None else 1
-    return max(trials, key=lambda trial: sign * trial.scores("val", sorted(shared or trial.runs)).mean())
+    return max(rivals, key=lambda trial: sign * trial.scores("val", sorted(shared or trial.runs)).mean())
 
 
 def _reading_order(row: Row) -> tuple[Any, ...]:
     numbers = [value for value in row.fixed.values() if isinstance(value, int | float)]
-    return row.fixed["steps"], row.fixed["method.name"], numbers
+    return tasks_seen(row.fixed), row.fixed["method.name"], numbers

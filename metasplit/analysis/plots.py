@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from metasplit.analysis.grouping import Row, Trial, differing_keys, group
+from metasplit.analysis.grouping import Row, Trial, comparable, differing_keys, group, tasks_seen
 from metasplit.analysis.intervals import half_width
-from metasplit.analysis.report import IN_THE_NAME, arm, shown, title
+from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
 from metasplit.files import write_atomically
 
 MARKERS, DASHES = "osD^v<>P", ("-", "--", "-.", ":")
@@ -35,7 +36,7 @@ AXES = {
     "train_tasks": Axis(
         "distinct training tasks",
         ("train_tasks",),
-        lambda s: s["train_tasks"] or s["steps"] * s["meta_batch"],
+        lambda s: min(s["train_tasks"] or math.inf, tasks_seen(s)),
         True,
         "test",
     ),
@@ -106,25 +107,34 @@ def legend(settings: list[dict], hidden: tuple[str, ...]) -> tuple[str, list[str
     return _wrapped(["unless shown:", *usual] if usual else []), [_wrapped(name) for name in names]
 
 
+def reference_levels(rows: list[Row], axis: Axis) -> Iterator[tuple[str, float]]:
+    """The untrained network and, beside the split ratios, the methods without a split."""
+    split = [row for row in rows if row.fixed["method.split"] != "whole" and axis is AXES["split_ratio"]]
+    for row in rows:
+        if score := row.chosen.estimate(axis.split):
+            if arm(row.fixed) == "untrained":
+                yield "untrained", score.mean
+            elif row.fixed["method.split"] == "whole" and any(comparable(row, other) for other in split):
+                yield _wrapped([label(row, rows)]), score.mean
+
+
 def _wrapped(words: list[str]) -> str:
     return textwrap.fill(" ".join(words), LEGEND_COLUMNS, break_on_hyphens=False).replace("$", r"\$")
 
 
 def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
     heading, labels = legend([curve.settings for curve in curves], axis.keys)
-    lines = sum(len(text.splitlines()) for text in (heading, *labels))
+    levels = list(reference_levels(rows, axis))
+    lines = sum(len(text.splitlines()) for text in (heading, *labels)) + len(levels)
     figure = Figure(figsize=(7, 4.2 + 0.2 * lines), layout="constrained")
     axes = figure.subplots()
-    for curve, label, marker, dashes in zip(
+    for curve, name, marker, dashes in zip(
         curves, labels, itertools.cycle(MARKERS), itertools.cycle(DASHES), strict=False
     ):
         spread = curve.spread if any(curve.spread) else None
-        axes.errorbar(curve.x, curve.y, spread, marker=marker, linestyle=dashes, capsize=3, label=label)
-    untrained = [
-        score.mean for row in rows if arm(row.fixed) == "untrained" and (score := row.chosen.estimate(axis.split))
-    ]
-    for index, level in enumerate(untrained):
-        axes.axhline(level, color="grey", linewidth=1, label=None if index else "untrained")
+        axes.errorbar(curve.x, curve.y, spread, marker=marker, linestyle=dashes, capsize=3, label=name)
+    for (name, level), dashes in zip(levels, itertools.cycle(DASHES), strict=False):
+        axes.axhline(level, color="grey", linewidth=1, linestyle=dashes, label=name)
     if axis.log and all(x > 0 for curve in curves for x in curve.x):
         axes.set_xscale("log")
     metric = "accuracy (%)" if "way" in rows[0].fixed else "loss"

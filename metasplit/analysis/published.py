@@ -36,6 +36,8 @@ def published(results: dict[str, Any]) -> str:
     protocol = run["eval.batch_norm"], run["eval.queries"], run["model.name"], run.get("model.filters")
     if protocol != ("transductive", 1, "conv4", 32) or not results["data_details"].get("standard") or not run["steps"]:
         return ""
+    if run["train_tasks"] or run["init_from"] or run["data.augment"]:
+        return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]
     if method == ("train-train", "envelope", "whole", "all"):

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,11 @@ class FinishedRun:
 
     @property
     def identity(self) -> dict[str, Any]:
-        return self.results["identity"]
+        run = self.results["identity"]
+        if "way" in run:
+            return run
+        # A linear run records its task size only as the sizes of the split.
+        return run | {"data.n": run["n1"] + run["n2"] * (run["method.split"] != "whole")}
 
 
 class Failure(NamedTuple):
@@ -36,7 +41,7 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
     finished, problems = [], []
     failed_runs: list[Failure] = []
     failed_jobs: list[Failure] = []
-    for folder, files in sorted((Path(folder), sorted(files)) for folder, _, files in os.walk(root)):
+    for folder, files in sorted(_folders(root)):
         name = folder.relative_to(root) if folder != root else root.name
         if "results.json" in files:
             try:
@@ -53,6 +58,18 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
             logs = [folder / file for file in files if file.endswith(".txt")]
             failed_jobs += [Failure(_lines(log)[0], _cause(log)) for log in logs]
     return finished, [*_failure_lines(failed_runs, failed_jobs), *problems]
+
+
+def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with its files. Links are followed, since they are how people gather runs."""
+    seen = set()
+    for folder, children, files in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children.sort()
+        yield Path(folder), sorted(files)
 
 
 def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:

@@ -27,10 +27,10 @@ class Table:
         return "\n".join([f"**{markdown_text(self.title)}**", "", header, "|---" * len(self.header) + "|", *rows])
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(map(_latex_text, line)) + r" \\" for line in (self.header, *self.rows))
+        header, *rows = (" & ".join(map(latex_text, line)) + r" \\" for line in (self.header, *self.rows))
         opening = [
             r"\begin{table}",
-            rf"\caption{{{_latex_text(self.title)}}}",
+            rf"\caption{{{latex_text(self.title)}}}",
             rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
         ]
         return "\n".join([*opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}"])
@@ -40,5 +40,5 @@ def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return "".join(LATEX.get(character, character) for character in text)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import metasplit
-from metasplit.analysis.plots import LEGEND_COLUMNS, legend
+from metasplit.analysis.plots import AXES, LEGEND_COLUMNS, legend, reference_levels
+from metasplit.analysis.report import make_report
 
 NOISE = np.tile([-0.01, 0.01], 4)
 
@@ -60,6 +61,7 @@ def test_differences_are_paired_and_one_seed_gets_no_verdict(fake, cli):
     (row,) = records("differences.csv")
     assert (row["first"], row["seeds"], row["verdict"]) == ("'=a_b 9/9", "3", "first is better")
     assert (float(row["mean"]), float(row["over_seeds"])) == pytest.approx((11, 4.3027 / 3**0.5), rel=1e-4)
+    assert f"± {float(row['over_both']):.2f}" in cli("report").split("over both")[1]
     assert all(r"=a\_b" in Path("runs/report", name).read_text() for name in ("report.md", "report.tex"))
 
 
@@ -97,14 +99,23 @@ def test_failed_unfinished_unreadable_and_missing_runs_are_listed(fake, cli):
         "missing: seed=1 of train-val 9/9",
         "missing: other in",
     ):
-        assert line in printed
+        assert line in printed and line in Path("runs/report/report.tex").read_text()
     assert Path("runs/report/table1_split_ratio.png").is_file()
 
 
-@pytest.mark.parametrize(("standard", "expected"), [(True, "63.56 ± 0.95"), (False, "")])
-def test_published_figures_stand_apart_and_only_beside_the_standard_protocol(fake, cli, standard, expected):
+@pytest.mark.parametrize(
+    ("standard", "change", "expected"),
+    [
+        (True, {}, "63.56 ± 0.95"),
+        (False, {}, ""),
+        (True, {"train_tasks": 16}, ""),
+        (True, {"data__augment": True}, ""),
+        (True, {"init_from": "abc"}, ""),
+    ],
+)
+def test_published_figures_stand_apart_and_only_beside_the_standard_protocol(fake, cli, standard, change, expected):
     task = {"data__name": "mini-imagenet", "way": 5, "train_way": 5, "n1": 15, "n2": 15, "model__filters": 32}
-    fake(0.5, 0.5, {"data_details": {"standard": standard}}, **task)
+    fake(0.5, 0.5, {"data_details": {"standard": standard}}, **task, **change)
     cli("report")
     assert records()[0]["published"] == expected
 
@@ -145,3 +156,71 @@ def test_a_legend_gives_every_difference_and_fits_the_figure():
     label = legend([base | dict.fromkeys(recipe), base | recipe], ())[1][1]
     assert label.split()[1:] == [f"{key}={value}" for key, value in recipe.items()]
     assert max(map(len, label.splitlines())) <= LEGEND_COLUMNS
+
+
+@pytest.mark.parametrize("late_val", [0.1, 0.9])
+def test_a_trial_with_fewer_seeds_does_not_change_the_choice(fake, cli, late_val):
+    for seed, (steady, lucky) in enumerate([(0.6, 0.4), (0.6, 0.4), (0.6, 0.7)]):
+        fake(steady, 0.5, seed=seed, lam=1.0)
+        fake(lucky, 0.5, seed=seed, lam=2.0)
+    fake(late_val, 0.5, seed=2, lam=3.0)
+    assert "only the 2 of 3 trials with the most competed, on seed=0,1,2" in cli("report")
+    assert records()[0]["lam"] == "1.0"
+
+
+def test_a_search_does_not_hide_the_test_score_of_its_winner(fake, cli):
+    fake(0.6, 0.5, {"test": None}, lam=0.12345678)
+    fake(0.6, 0.5, lam=0.123457)
+    assert "not scored" not in cli("report")
+    fake(0.7, 0.5, {"test": None}, lam=2.0)
+    assert "validation chose a trial without a test score" in cli("report")
+
+
+def test_equal_numbers_of_tasks_are_compared_and_other_rows_are_named(fake, cli):
+    fake(0.5, 0.6, steps=4, meta_batch=5, method__name="recipe")
+    fake(0.5, 0.5, steps=5, meta_batch=4, eval__val_episodes=9)
+    fake(0.5, 0.5, steps=5, meta_batch=5, method__name="longer")
+    (line,) = (line for line in cli("report").splitlines() if line.startswith("not compared"))
+    assert line.startswith("not compared: longer")
+    (row,) = records("differences.csv")
+    assert float(row["mean"]) == pytest.approx(10)
+
+
+def test_linear_tasks_of_another_size_are_in_another_table():
+    methods = "train-train", "train-val", "cross-val"
+    for n, method in itertools.product((10, 21), methods):
+        metasplit.train(data="linear", method=method, steps=1, eval={"episodes": 2, "val_episodes": 2}, **{"data.n": n})
+    sizes = [[row.fixed["data.n"] for row in rows] for rows in make_report(Path("runs")).groups]
+    assert sorted(sizes) == [[10] * 3, [21] * 3]
+
+
+def test_linked_runs_are_read_and_a_loop_of_links_ends(fake, cli):
+    fake(0.5, 0.5)
+    linked = fake(0.5, 0.5, seed=1)
+    linked.symlink_to(linked.rename("elsewhere").resolve())
+    Path("runs/loop").symlink_to(Path("runs").resolve())
+    cli("report")
+    assert records()[0]["seeds"] == "2"
+
+
+@pytest.mark.parametrize(("pool", "distinct"), [(16, 16), (1024, 24), (None, 24)])
+def test_a_pool_counts_only_the_tasks_that_were_seen(pool, distinct):
+    assert AXES["train_tasks"].value({"train_tasks": pool, "steps": 6, "meta_batch": 4}) == distinct
+
+
+def test_pools_of_tasks_are_plotted(fake, cli):
+    for pool in (2, 4, None):
+        fake(0.5, 0.5, train_tasks=pool)
+    cli("report")
+    assert Path("runs/report/table1_train_tasks.png").is_file()
+
+
+def test_the_split_ratios_are_drawn_beside_no_split_at_the_same_budget(fake):
+    whole = {"method__name": "train-train", "method__split": "whole"}
+    fake(0.5, 0.5)
+    fake(0.5, 0.6, **whole)
+    fake(0.5, 0.9, steps=99, **whole)
+    fake(0.5, 0.3, steps=0)
+    (rows,) = make_report(Path("runs")).groups
+    assert [level for _, level in reference_levels(rows, AXES["split_ratio"])] == pytest.approx([30, 60])
+    assert [name for name, _ in reference_levels(rows, AXES["lam"])] == ["untrained"]

@@ -1,0 +1,46 @@
+"""What a report's tables leave out, or should be read with."""
+
+from collections.abc import Iterator, Sequence
+
+from metasplit.analysis.grouping import Row, comparable, contest, difference
+from metasplit.analysis.labels import label, title
+from metasplit.analysis.runs import FinishedRun
+
+
+def notes(groups: list[list[Row]], runs: Sequence[FinishedRun]) -> Iterator[str]:
+    yield from _missing(groups)
+    for rows in groups:
+        for row in rows:
+            for kind, remark in _remarks(row, rows):
+                yield f"{kind}: {label(row, rows)} in [{title(rows)}]: {remark}"
+    for run in runs:
+        yield from (f"warning: {run.path.name}: {warning}" for warning in run.results.get("warnings", []))
+
+
+def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
+    if len({frozenset(trial.runs) for trial in row.trials}) > 1:
+        rivals, shared = contest(row.trials)
+        seeds = f"seed={','.join(map(str, shared))}" if shared else "seeds that they do not share"
+        yield "uneven seeds", f"only the {len(rivals)} of {len(row.trials)} trials with the most competed, on {seeds}"
+    if not row.chosen.seeds("test") and any(trial.seeds("test") for trial in row.trials):
+        yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
+    scored = [other for other in rows if other.fixed["steps"] and other.chosen.seeds("test")]
+    others = [other for other in scored if other is not row]
+    paired = any(comparable(row, other) and difference(row.chosen, other.chosen) for other in others)
+    if 0 < len(others) < len(scored) and not paired:
+        yield "not compared", "no other row shares a seed, its number of tasks and its other settings"
+    if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:
+        yield "warning", "its seeds ran in different precisions"
+
+
+def _missing(groups: list[list[Row]]) -> Iterator[str]:
+    """Cells that the other runs suggest should exist."""
+    methods = {row.fixed["method.name"] for rows in groups for row in rows if row.fixed["steps"]}
+    for rows in groups:
+        trained, where = [row for row in rows if row.fixed["steps"]], title(rows)
+        for method in sorted(methods - {row.fixed["method.name"] for row in trained}):
+            yield f"missing: {method} in [{where}]"
+        seeds = {seed for row in trained for seed in row.chosen.runs}
+        for row in trained:
+            if absent := sorted(seeds - set(row.chosen.runs)):
+                yield f"missing: seed={','.join(map(str, absent))} of {label(row, rows)} in [{where}]"

@@ -23,8 +23,9 @@ TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
 ARM = ("method.", "n1", "n2", "cv.", "train_shot")
 IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source")
 # Rows may differ in these and still be compared, if they saw as many tasks.
-BOOKKEEPING = ("steps", "meta_batch", "eval.val_episodes", "eval.val_batches")
+SCHEDULE = ("steps", "meta_batch", "eval.val_episodes", "eval.val_batches")
 REPLICATE = ("seed", "eval.test")
+ENOUGH_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,16 @@ def tasks_seen(settings: Keys) -> int:
 def contest(trials: list[Trial]) -> tuple[list[Trial], list[int]]:
     """The trials that compete, and the seeds that they share.
 
-    A trial with fewer seeds stays out. It could otherwise win by luck, or narrow the choice to its own seeds.
+    A trial with few seeds stays out. It could otherwise win by luck, or narrow the choice to its own seeds.
     """
-    most = max(len(trial.runs) for trial in trials)
-    rivals = [trial for trial in trials if len(trial.runs) == most]
+    needed = min(ENOUGH_SEEDS, max(len(trial.runs) for trial in trials))
+    rivals = [trial for trial in trials if len(trial.runs) >= needed]
     return rivals, sorted(set.intersection(*(set(trial.runs) for trial in rivals)))
 
 
 def comparable(first: Row, second: Row) -> bool:
     """Two arms with the same budget, network and episodes."""
-    differing = [key for key in differing_keys([first.fixed, second.fixed]) if key not in BOOKKEEPING]
+    differing = [key for key in differing_keys([first.fixed, second.fixed]) if key not in SCHEDULE]
     one_setting = len(differing) == 1 and differing[0].startswith(TUNABLE) and first.fixed.keys() == second.fixed.keys()
     episodes = {
         run.results["test"]["fingerprint"]

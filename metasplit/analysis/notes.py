@@ -21,7 +21,7 @@ def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
     if len({frozenset(trial.runs) for trial in row.trials}) > 1:
         rivals, shared = contest(row.trials)
         seeds = f"seed={','.join(map(str, shared))}" if shared else "seeds that they do not share"
-        yield "uneven seeds", f"only the {len(rivals)} of {len(row.trials)} trials with the most competed, on {seeds}"
+        yield "uneven seeds", f"{len(rivals)} of {len(row.trials)} trials had enough seeds to compete, on {seeds}"
     if not row.chosen.seeds("test") and any(trial.seeds("test") for trial in row.trials):
         yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
     scored = [other for other in rows if other.fixed["steps"] and other.chosen.seeds("test")]

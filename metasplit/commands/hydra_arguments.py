@@ -13,6 +13,11 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.settings import Settings
 
+NEVER_TUNED = (
+    *("seed", "method", "column", "data", "data.root", "data.n", "way", "shot"),
+    *("eval.seed", "eval.queries", "eval.val_way", "eval.val_episodes", "eval.batch_norm"),
+)
+
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:
     """In a sweep, a comma still separates values, unless the path exists as typed."""
@@ -29,12 +34,12 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
 
 
 def refuse_lists_in_a_search(arguments: Sequence[str]) -> None:
-    """Optuna would tune the seed or the method, instead of searching once for each."""
+    """Optuna would pick the luckiest seed or the easiest task, instead of searching once for each."""
     if "experiment=search" not in arguments:
         return
     for argument in arguments:
-        key = argument.partition("=")[0]
-        if key in ("seed", "method", "data") and OverridesParser.create().parse_override(argument).is_sweep_override():
+        key = argument.partition("=")[0].lstrip("+")
+        if key in NEVER_TUNED and OverridesParser.create().parse_override(argument).is_sweep_override():
             raise MetasplitError(f"A search would tune {argument} as a setting. Run it once for each {key}.")
 
 

@@ -164,7 +164,16 @@ def test_a_trial_with_fewer_seeds_does_not_change_the_choice(fake, cli, late_val
         fake(steady, 0.5, seed=seed, lam=1.0)
         fake(lucky, 0.5, seed=seed, lam=2.0)
     fake(late_val, 0.5, seed=2, lam=3.0)
-    assert "only the 2 of 3 trials with the most competed, on seed=0,1,2" in cli("report")
+    assert "2 of 3 trials had enough seeds to compete, on seed=0,1,2" in cli("report")
+    assert records()[0]["lam"] == "1.0"
+
+
+def test_an_extra_seed_does_not_displace_a_better_trial(fake, cli):
+    for seed in range(3):
+        fake(0.5, 0.5, seed=seed, lam=1.0)
+        fake(0.4, 0.5, seed=seed, lam=2.0)
+    fake(0.95, 0.5, seed=3, lam=2.0)
+    assert "2 of 2 trials had enough seeds to compete, on seed=0,1,2" in cli("report")
     assert records()[0]["lam"] == "1.0"
 
 

@@ -83,6 +83,6 @@ def test_the_matched_arms_differ_in_the_method_alone(name, data):
     assert others == [first, first]
 
 
-@pytest.mark.parametrize("listed", ["seed=0,1", "seed=range(3)", "method=train-train,train-val"])
-def test_a_search_does_not_tune_the_seed_or_the_method(cli, quick, listed):
+@pytest.mark.parametrize("listed", ["seed=0,1", "++seed=range(3)", "shot=1,5", "method=train-train,train-val"])
+def test_a_search_does_not_tune_the_seed_the_method_or_the_task(cli, quick, listed):
     assert "once for each" in cli("train", "experiment=search", listed, *quick, fails=True)

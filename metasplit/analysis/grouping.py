@@ -152,9 +152,13 @@ def _fixed(trial: Trial, by: Collection[str]) -> Keys:
 
 def _best_on_validation(trials: list[Trial]) -> Trial:
     rivals, shared = contest(trials)
-    rivals.sort(key=lambda trial: -len(trial.seeds("test")))  # a tie goes to the trial that has been scored
     sign = -1 if trials[0].results["val"]["accuracy"] is None else 1
-    return max(rivals, key=lambda trial: sign * trial.scores("val", sorted(shared or trial.runs)).mean())
+
+    def rank(trial: Trial) -> tuple[float, int]:
+        # A tie goes to the trial that has been scored.
+        return sign * trial.scores("val", shared or sorted(trial.runs)).mean(), len(trial.seeds("test"))
+
+    return max(rivals, key=rank)
 
 
 def _reading_order(row: Row) -> tuple[Any, ...]:

@@ -24,13 +24,20 @@ def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
         yield "uneven seeds", f"{len(rivals)} of {len(row.trials)} trials had enough seeds to compete, on {seeds}"
     if not row.chosen.seeds("test") and any(trial.seeds("test") for trial in row.trials):
         yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
-    scored = [other for other in rows if other.fixed["steps"] and other.chosen.seeds("test")]
-    others = [other for other in scored if other is not row]
-    paired = any(comparable(row, other) and difference(row.chosen, other.chosen) for other in others)
-    if 0 < len(others) < len(scored) and not paired:
+    if _trained_and_scored(row) and _pairs_with_no_other(row, rows):
         yield "not compared", "no other row shares a seed, its number of tasks and its other settings"
     if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:
         yield "warning", "its seeds ran in different precisions"
+
+
+def _trained_and_scored(row: Row) -> bool:
+    return bool(row.fixed["steps"] and row.chosen.seeds("test"))
+
+
+def _pairs_with_no_other(row: Row, rows: list[Row]) -> bool:
+    others = [other for other in rows if other is not row and _trained_and_scored(other)]
+    paired = any(comparable(row, other) and difference(row.chosen, other.chosen) for other in others)
+    return bool(others) and not paired
 
 
 def _missing(groups: list[list[Row]]) -> Iterator[str]:

@@ -109,13 +109,20 @@ def legend(settings: list[dict], hidden: tuple[str, ...]) -> tuple[str, list[str
 
 def reference_levels(rows: list[Row], axis: Axis) -> Iterator[tuple[str, float]]:
     """The untrained network and, beside the split ratios, the methods without a split."""
-    split = [row for row in rows if row.fixed["method.split"] != "whole" and axis is AXES["split_ratio"]]
     for row in rows:
+        if arm(row.fixed) == "untrained":
+            name = "untrained"
+        elif axis is AXES["split_ratio"] and _whole_and_comparable_with_a_split(row, rows):
+            name = _wrapped([label(row, rows)])
+        else:
+            continue
         if score := row.chosen.estimate(axis.split):
-            if arm(row.fixed) == "untrained":
-                yield "untrained", score.mean
-            elif row.fixed["method.split"] == "whole" and any(comparable(row, other) for other in split):
-                yield _wrapped([label(row, rows)]), score.mean
+            yield name, score.mean
+
+
+def _whole_and_comparable_with_a_split(row: Row, rows: list[Row]) -> bool:
+    split = (other for other in rows if other.fixed["method.split"] != "whole")
+    return row.fixed["method.split"] == "whole" and any(comparable(row, other) for other in split)
 
 
 def _wrapped(words: list[str]) -> str:

@@ -1,4 +1,4 @@
-# Later entries win, and the command line wins over all. `schema` is the defaults in metasplit/settings.py.
+# Later entries win, and the command line wins over all. `schema` is the defaults in metasplit/config/settings.py.
 defaults:
   - schema
   - model: conv4

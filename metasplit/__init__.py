@@ -6,6 +6,6 @@ These names are the public interface, with those in `__all__` of `metasplit.meta
 
 from metasplit.api import Run, evaluate, load_run, predict, train
 from metasplit.errors import MetasplitError
-from metasplit.training.prediction import Prediction
+from metasplit.scoring.prediction import Prediction
 
 __all__ = ["MetasplitError", "Prediction", "Run", "evaluate", "load_run", "predict", "train"]

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from metasplit.composition import compose
+from metasplit.config.composition import compose
 from metasplit.learn2learn import TasksetEpisodes
-from metasplit.training.prediction import Prediction, classify
-from metasplit.training.rescoring import rescore
-from metasplit.training.run_folder import RunFolder
+from metasplit.runs.folder import RunFolder
+from metasplit.scoring.prediction import Prediction, classify
+from metasplit.scoring.rescoring import rescore
 from metasplit.training.trainer import run_training
 
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from metasplit.composition import compose
+from metasplit.config.composition import compose
 from metasplit.data.episodes import Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
 from metasplit.data.preparation import open_store
+from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS, Store, refuse_shared_classes
 from metasplit.errors import MetasplitError
 from metasplit.schema import build
-from metasplit.settings import DataSettings
 
 __all__ = ["TasksetEpisodes", "meta_dataset"]
 

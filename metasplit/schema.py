@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import enum
 import functools
 import math
 import os
@@ -38,6 +39,36 @@ Fraction = Annotated[float, Range(0, 1)]
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
+
+
+class Affects(enum.IntEnum):
+    """The earliest thing that a setting changes. Each changes those below it too."""
+
+    NOTHING = 0
+    TEST_SCORE = 1
+    CHECKPOINT = 2
+    WEIGHTS = 3
+
+
+NOTHING, TEST_SCORE, CHECKPOINT, WEIGHTS = Affects
+
+
+class Role(NamedTuple):
+    """How a setting enters the identity of a run."""
+
+    affects: Affects
+    through: str | None = None
+    """The key that stands in for it, as the fingerprint of the data does for its path."""
+    added: bool = False
+    """Whether it came after the first release. It is then left out at its default, so that old runs are found."""
+
+
+def setting(default: Any, affects: Affects, *, through: str | None = None, added: bool = False) -> Any:
+    """A field of a run's settings. A callable `default` makes the default."""
+    metadata = {"role": Role(affects, through, added)}
+    if callable(default):
+        return dataclasses.field(default_factory=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 class Section:

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from metasplit.composition import compose
-from metasplit.data.preparation import open_episodes, open_store
+from metasplit.config.composition import compose
+from metasplit.data.open_episodes import open_episodes
+from metasplit.data.preparation import open_store
+from metasplit.runtime.hardware import resolve_hardware
 from metasplit.training.engine import Engine
-from metasplit.training.hardware import resolve_hardware
 
 REPOSITORY = Path(__file__).parent.parent
 SPLITS = ("train", "val", "test")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from metasplit import api
-from metasplit.composition import compose
+from metasplit.config.composition import compose
+from metasplit.config.settings import Settings
 from metasplit.schema import keys
-from metasplit.settings import Settings
 from tests.helpers import REPOSITORY, arguments, make_pictures, results_in, write_classes
 
 SHORT = {

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import metasplit
+from metasplit.config.settings import Settings
 from metasplit.schema import keys
-from metasplit.settings import Settings
 from tests.helpers import save
 
 STORED = Path(__file__).parent / "stored" / "format1"

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
-from metasplit.settings import Settings
 
 
 class PlainLoop:

@@ -15,14 +15,15 @@ import torch
 from metasplit.benchmark import contenders
 from metasplit.benchmark.contenders import OURS, Contender
 from metasplit.benchmark.measuring import peak_mib, seconds
+from metasplit.config.settings import Settings
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.store import SPLITS, SplitImages, Store, write_store
 from metasplit.errors import MetasplitError
+from metasplit.runs.results import versions
+from metasplit.runtime.hardware import resolve_device, resolve_hardware
+from metasplit.runtime.settings import ComputeSettings, Precision
 from metasplit.schema import PositiveCount, Section, build
-from metasplit.settings import ComputeSettings, Precision, Settings
 from metasplit.training.engine import Engine
-from metasplit.training.hardware import resolve_device, resolve_hardware
-from metasplit.training.results import versions
 
 FORMAT_VERSION = 1
 METHODS = {"train-train": {"split": "whole", "rule": "envelope"}, "train-val": {"split": "holdout", "rule": "implicit"}}

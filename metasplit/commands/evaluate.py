@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metasplit.commands.arguments import parse, required
-from metasplit.training.evaluation import format_score
-from metasplit.training.rescoring import rescore
-from metasplit.training.run_folder import RunFolder
+from metasplit.runs.folder import RunFolder
+from metasplit.scoring.evaluation import format_score
+from metasplit.scoring.rescoring import rescore
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from metasplit.commands.arguments import PATH_KEYS, is_quoted
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
-from metasplit.settings import Settings
 
 NEVER_TUNED = (
     *("seed", "method", "column", "data", "data.root", "data.n", "way", "shot"),

@@ -9,8 +9,8 @@ from pathlib import Path
 from metasplit.commands.arguments import parse, required
 from metasplit.errors import MetasplitError
 from metasplit.files import csv_text, refuse_inside, write_atomically
-from metasplit.training.prediction import Prediction, classify
-from metasplit.training.run_folder import RunFolder
+from metasplit.runs.folder import RunFolder
+from metasplit.scoring.prediction import Prediction, classify
 
 
 def main(arguments: Sequence[str]) -> None:

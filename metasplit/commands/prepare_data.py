@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.commands.arguments import parse
-from metasplit.composition import compose
+from metasplit.config.composition import compose
 from metasplit.data.download import download
 from metasplit.data.preparation import download_folder, open_store
 from metasplit.data.summary import save_contact_sheet, summarise

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from metasplit.settings import Settings
-from metasplit.training.identity import short_hash
+from metasplit.config.identity import short_hash
+from metasplit.config.settings import Settings
 
 
 class JobFailed(Exception):

@@ -22,12 +22,12 @@ from metasplit.api import Run
 from metasplit.commands.hydra_arguments import explain, quote_paths, refuse_lists_in_a_search
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
-from metasplit.composition import CONFIGS
+from metasplit.config.composition import CONFIGS
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
 from metasplit.schema import build
-from metasplit.settings import Settings
-from metasplit.training.evaluation import format_score
+from metasplit.scoring.evaluation import format_score
 from metasplit.training.trainer import run_training
 
 logger = logging.getLogger(__name__)

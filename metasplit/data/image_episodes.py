@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from metasplit.data.episodes import Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
+from metasplit.data.settings import DataSettings
 from metasplit.data.standards import is_standard
 from metasplit.data.store import Store
-from metasplit.settings import DataSettings
 
 TURNS = 4
 NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few

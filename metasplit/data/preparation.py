@@ -6,42 +6,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.data import glyphs, sources
-from metasplit.data.episodes import EpisodeSource
-from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.images import ImageShape
-from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.readers import recognise
 from metasplit.data.readers.base import Found, Request
+from metasplit.data.settings import DataSettings
 from metasplit.data.standards import STANDARDS
 from metasplit.data.store import MANIFEST, Store, write_store
 from metasplit.errors import MetasplitError
 from metasplit.files import locked, refuse_inside
-from metasplit.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 
 
-def open_episodes(settings: DataSettings) -> EpisodeSource:
-    if settings.name == "linear":
-        return LinearEpisodes(settings.dim, settings.noise, settings.seed)
-    return ImageEpisodes(open_store(settings), settings)
-
-
 def open_store(settings: DataSettings) -> Store:
-    if settings.name == "linear":
+    if not settings.has_classes:
         raise MetasplitError(
-            "data=linear is drawn as it is needed and has no images to prepare. Choose another data set."
+            f"data={settings.name} is drawn as it is needed and has no images to prepare. Choose another data set."
         )
     shape = (settings.size, settings.size, settings.channels)
-    root = None if settings.name == "glyphs" else find_root(settings)
+    root = None if settings.is_generated else find_root(settings)
     refuse_inside("data.cache", settings.cache, root)
     if root and (root / MANIFEST).is_file():
         if settings.lists:
             raise MetasplitError(f"{root} is a prepared store, whose splits are fixed. Drop data.lists.")
         return _prepared_elsewhere(root, shape)
-    lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
-    origin = repr((str(root), lists, shape, settings.seed, settings.holdout))
-    folder = Path(settings.cache).expanduser() / f"{settings.name}-{hashlib.sha256(origin.encode()).hexdigest()[:10]}"
+    lists, folder = _absolute_lists(settings), cache_folder(settings)
     if sources.untouched(folder) and (folder / MANIFEST).is_file():
         return Store(folder)
 
@@ -57,6 +46,14 @@ def open_store(settings: DataSettings) -> Store:
     if watched:
         sources.watch(folder, watched)
     return Store(folder)
+
+
+def cache_folder(settings: DataSettings) -> Path:
+    """Where `open_store` keeps the store that it makes for these settings."""
+    root = None if settings.is_generated else find_root(settings)
+    shape = (settings.size, settings.size, settings.channels)
+    origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
+    return Path(settings.cache).expanduser() / f"{settings.name}-{hashlib.sha256(origin.encode()).hexdigest()[:10]}"
 
 
 def download_folder(settings: DataSettings) -> Path:
@@ -85,6 +82,10 @@ def find_root(settings: DataSettings) -> Path:
     raise MetasplitError(
         f"data={settings.name} needs its files. Set data.root=DIR, put them in data/{settings.name}{fetch}."
     )
+
+
+def _absolute_lists(settings: DataSettings) -> str | None:
+    return settings.lists and str(Path(settings.lists).expanduser().resolve())
 
 
 def _prepared_elsewhere(folder: Path, shape: tuple[int, int, int]) -> Store:

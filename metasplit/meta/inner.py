@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from metasplit.meta.settings import InnerSettings
 from metasplit.meta.task import Objective, Task
-from metasplit.settings import InnerSettings
 
 ADAM_DECAY, ADAM_EPSILON = 0.999, 1e-8
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from metasplit.settings import InnerSettings, SolverSettings
+from metasplit.meta.settings import InnerSettings, SolverSettings
 
 
 class Objective(Protocol):

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.base import Model, Weights
-from metasplit.settings import ModelSettings
+from metasplit.models.settings import ModelSettings
 
 
 class TaskBatchNorm(nn.Module):

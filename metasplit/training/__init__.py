@@ -1,1 +1,1 @@
-"""The training loop, evaluation, checkpoints, devices and TensorBoard."""
+"""One meta-step, the outer optimiser, and the trainer."""

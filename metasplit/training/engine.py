@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch, EpisodeSource, Shape
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model
@@ -15,13 +16,12 @@ from metasplit.models.custom import CustomModel
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.linear import Linear
 from metasplit.models.plain_conv4 import BLOCKS
-from metasplit.settings import Settings
-from metasplit.training.executor import Executor
-from metasplit.training.hardware import Hardware, numerics
+from metasplit.runtime.executor import Executor
+from metasplit.runtime.hardware import Hardware, numerics
+from metasplit.runtime.processes import Processes
 from metasplit.training.learner import Learner
 from metasplit.training.method import resolve_method
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
-from metasplit.training.processes import Processes
 
 
 class Engine:

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 from metasplit.meta import Task, adapt
 from metasplit.meta.diagnostics import diagnose_inner_loop
+from metasplit.meta.settings import InnerSettings
 from metasplit.models.base import Model, Weights
 from metasplit.models.layout import Layout, resize_head
-from metasplit.settings import InnerSettings, Settings
-from metasplit.training.hardware import Hardware
+from metasplit.runtime.hardware import Hardware
 from metasplit.training.method import Method
 from metasplit.training.objective import ModelObjective
 

@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.training.board import Board
+from metasplit.runs.board import Board
+from metasplit.runs.folder import RunFolder
+from metasplit.runs.progress import Progress, rising_warning
+from metasplit.runtime.signals import DeferredSignals
+from metasplit.scoring.evaluation import Scores, evaluate_split, format_score
 from metasplit.training.engine import Engine
-from metasplit.training.evaluation import Scores, evaluate_split, format_score
 from metasplit.training.optimizer import OuterState, outer_rate
-from metasplit.training.progress import Progress, rising_warning
-from metasplit.training.run_folder import RunFolder
-from metasplit.training.signals import DeferredSignals
 
 logger = logging.getLogger(__name__)
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.meta import splits
 from metasplit.meta.inner import minibatch_size
 from metasplit.meta.rules import RULES, Rule
+from metasplit.meta.settings import InnerSettings
 from metasplit.meta.splits import Split
-from metasplit.settings import InnerSettings, Settings
 
 
 @dataclass(frozen=True)

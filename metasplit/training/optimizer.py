@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from metasplit.settings import OuterSettings
+from metasplit.config.settings import OuterSettings
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 

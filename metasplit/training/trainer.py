@@ -6,24 +6,25 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from metasplit.config.identity import folder_name, identity
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
-from metasplit.data.preparation import find_root, open_episodes
+from metasplit.data.open_episodes import open_episodes
+from metasplit.data.preparation import find_root
 from metasplit.data.store import SPLITS
 from metasplit.files import locked, refuse_inside
 from metasplit.models.base import Model
-from metasplit.settings import Settings
-from metasplit.training.board import Board
-from metasplit.training.checks import check_splits, check_weights_fit
+from metasplit.runs.board import Board
+from metasplit.runs.folder import RunFolder
+from metasplit.runs.progress import Progress
+from metasplit.runs.results import describe_scoring, describe_training
+from metasplit.runtime.hardware import resolve_hardware
+from metasplit.runtime.processes import Processes
+from metasplit.scoring.checks import check_splits, check_weights_fit
 from metasplit.training.engine import Engine, build_model
-from metasplit.training.hardware import resolve_hardware
-from metasplit.training.identity import folder_name, identity
 from metasplit.training.loop import Loop
 from metasplit.training.method import resolve_method
 from metasplit.training.optimizer import OuterState
-from metasplit.training.processes import Processes
-from metasplit.training.progress import Progress
-from metasplit.training.results import describe_scoring, describe_training
-from metasplit.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import hydra
 import pytest
 
 from metasplit.commands import train
-from metasplit.composition import CONFIGS
+from metasplit.config.composition import CONFIGS
 from tests.helpers import make_pictures, results_in, write_split_folders
 
 RUNS = {

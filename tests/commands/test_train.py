@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from metasplit.commands import train
-from metasplit.composition import CONFIGS, compose
+from metasplit.config.composition import CONFIGS, compose
 from tests.helpers import arguments, results_in, scores_in
 
 

@@ -5,8 +5,8 @@ import torch
 from metasplit.data.episodes import Shape
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
-from metasplit.settings import DataSettings
-from tests.helpers import engine_of, store_of
+from metasplit.data.settings import DataSettings
+from tests.helpers import store_of
 
 SHAPE = Shape(3, 6)
 
@@ -36,11 +36,6 @@ def test_labels_are_true_and_fresh_and_no_image_repeats(source, pictures, split)
         dealt, seen = dealt | pairs, seen | set(contents)
     assert len(dealt) == 3 * len(pictures[split])
     assert seen == set(class_of)
-
-
-def test_all_methods_see_the_same_episodes_and_a_pool_cycles(tiny):
-    first, second = (engine_of(tiny | {"method": method, "train_tasks": 3}) for method in ("train-train", "train-val"))
-    assert torch.equal(first.training_episodes([0, 1, 2]).inputs, second.training_episodes([3, 4, 5]).inputs)
 
 
 def test_rotations_turn_whole_training_classes_only(source, pictures):

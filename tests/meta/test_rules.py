@@ -8,10 +8,10 @@ import torch
 from metasplit.data.episodes import Batch
 from metasplit.meta import Task, adapt, rules
 from metasplit.meta.diagnostics import diagnose_inner_loop
+from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.base import Model
 from metasplit.models.layout import Layout
-from metasplit.settings import InnerSettings, SolverSettings
 from metasplit.training.objective import ModelObjective
 from tests.helpers import relative_error
 

@@ -4,7 +4,7 @@ import torch
 import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
-from metasplit.composition import CONFIGS
+from metasplit.config.composition import CONFIGS
 from tests.helpers import engine_of, relative_error, weights_of
 
 OWN = {"model._target_": "tests.own_code.Net", "model.head": "fc"}

@@ -6,7 +6,7 @@ import torch
 import metasplit
 from metasplit.benchmark.contenders import disagreement, generic_weights
 from metasplit.data import image_episodes
-from metasplit.training.graphs import CheckedReplay
+from metasplit.runtime.graphs import CheckedReplay
 from tests.helpers import engine_of, relative_error
 
 pytestmark = pytest.mark.cuda

@@ -6,14 +6,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights, peers
-from metasplit.composition import CONFIGS, compose
-from metasplit.data.preparation import open_episodes
+from metasplit.config.composition import CONFIGS, compose
+from metasplit.config.settings import OuterSettings
+from metasplit.data.open_episodes import open_episodes
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.portable import PortableKernels
-from metasplit.settings import OuterSettings
-from metasplit.training import hardware
+from metasplit.runtime import hardware
+from metasplit.scoring.evaluation import evaluate_split
 from metasplit.training.engine import Engine
-from metasplit.training.evaluation import evaluate_split
 from metasplit.training.method import resolve_method
 from metasplit.training.objective import ModelObjective
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
@@ -219,3 +219,8 @@ def test_the_distance_from_first_order_is_that_of_the_applied_gradient(tiny):
     first_order, _ = engine_of(settings | {"cg.steps": 0}).meta_gradient(w0, 0)
     assert not engine.trainee.layout.unflatten(gradient)["head.weight"].any()
     assert float(figures["distance_from_first_order"]) == pytest.approx(relative_error(gradient, first_order))
+
+
+def test_all_methods_see_the_same_episodes_and_a_pool_cycles(tiny):
+    first, second = (engine_of(tiny | {"method": method, "train_tasks": 3}) for method in ("train-train", "train-val"))
+    assert torch.equal(first.training_episodes([0, 1, 2]).inputs, second.training_episodes([3, 4, 5]).inputs)

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
-from metasplit.settings import ComputeSettings, Settings
-from metasplit.training.executor import Executor
-from metasplit.training.graphs import CheckedReplay
+from metasplit.runtime.executor import Executor
+from metasplit.runtime.graphs import CheckedReplay
+from metasplit.runtime.settings import ComputeSettings
 
 
 def faithful(function, inputs):

@@ -12,8 +12,8 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 import metasplit
 from metasplit import MetasplitError
 from metasplit.meta import rules
+from metasplit.runs.folder import RunFolder
 from metasplit.training.engine import Engine
-from metasplit.training.run_folder import RunFolder
 from tests.helpers import engine_of, make_pictures, weights_of, write_split_folders
 
 LONGER = {"method": "train-val", "steps": 9, "checkpoint_every": 2, "eval.every": 3, "log_every": 1}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metasplit.data.images import ImageShape, decode, in_parallel, is_hidden, is_image
+from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
 from metasplit.errors import MetasplitError
-from metasplit.settings import DataSettings
 
 SPELLINGS = {
     "train": ("train", "meta-train", "meta_train", "training"),

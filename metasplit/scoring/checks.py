@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model, Weights
-from metasplit.settings import Settings
 
 
 def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[str]) -> None:

@@ -5,9 +5,9 @@ import importlib.metadata
 import platform
 from typing import Any
 
+from metasplit.runs.progress import rising_warning, stationarity_warning
 from metasplit.training.engine import Engine
 from metasplit.training.loop import Loop
-from metasplit.training.progress import rising_warning, stationarity_warning
 
 DIAGNOSTICS = ("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import yaml
 
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, check_version, read_versioned_json, write_atomically, write_json
 from metasplit.schema import build
-from metasplit.settings import Settings
 
 
 class RunFolder:

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
-from metasplit.settings import Settings
-from metasplit.training.graphs import CheckedReplay, Function, Outputs
+from metasplit.runtime.graphs import CheckedReplay, Function, Outputs
 
 GPU_CHUNK = 32
 LINEAR_CHUNK = 256

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from metasplit.config.settings import Settings
 from metasplit.importing import locate, source_fingerprint
 from metasplit.meta.rules import RULES
 from metasplit.models.base import Weights
 from metasplit.schema import flatten
-from metasplit.settings import Settings
 from metasplit.training.method import Method
 
 

@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.native import NativeKernels, native_supports
-from metasplit.settings import ComputeSettings, Settings
+from metasplit.runtime.settings import ComputeSettings
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.schema import build, merge
-from metasplit.settings import Settings
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or clone
 
 

@@ -13,12 +13,12 @@ from metasplit.data.episodes import Batch
 from metasplit.data.images import ImageShape, decode, in_parallel
 from metasplit.data.readers.base import ClassFiles, class_folders, images_under, report_skipped
 from metasplit.errors import MetasplitError
+from metasplit.runs.folder import RunFolder
+from metasplit.runtime.hardware import numerics, resolve_hardware
+from metasplit.scoring.rescoring import ADAPTATION_KEYS, reopen, restore_model
 from metasplit.training.engine import build_model
-from metasplit.training.hardware import numerics, resolve_hardware
 from metasplit.training.learner import Learner
 from metasplit.training.method import resolve_method
-from metasplit.training.rescoring import ADAPTATION_KEYS, reopen, restore_model
-from metasplit.training.run_folder import RunFolder
 
 QUERIES_AT_ONCE = 128
 

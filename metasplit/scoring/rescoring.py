@@ -6,20 +6,20 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
+from metasplit.config.identity import short_hash
+from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
-from metasplit.data.preparation import open_episodes
+from metasplit.data.open_episodes import open_episodes
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate, source_fingerprint
 from metasplit.models.base import Model
+from metasplit.runs.folder import RunFolder
+from metasplit.runs.results import describe_scoring
+from metasplit.runtime.hardware import resolve_hardware
 from metasplit.schema import build, flatten, keys, merge
-from metasplit.settings import Settings
-from metasplit.training.checks import check_splits, check_weights_fit
+from metasplit.scoring.checks import check_splits, check_weights_fit
+from metasplit.scoring.evaluation import evaluate_split
 from metasplit.training.engine import Engine
-from metasplit.training.evaluation import evaluate_split
-from metasplit.training.hardware import resolve_hardware
-from metasplit.training.identity import short_hash
-from metasplit.training.results import describe_scoring
-from metasplit.training.run_folder import RunFolder
 
 ADAPTATION_KEYS = ("lam", "inner.lr", "eval.inner_steps", "device", "precision", "compute.*")
 EPISODE_KEYS = ("way", "shot", "eval.*", "data.root", "data.lists", "data.cache")

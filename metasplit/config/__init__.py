@@ -1,0 +1,1 @@
+"""Assembles the settings, composes the YAML files and derives the identity of a run."""

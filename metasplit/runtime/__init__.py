@@ -1,0 +1,1 @@
+"""Where work runs: hardware, the executor and its graphs, processes and signals."""

@@ -1,0 +1,19 @@
+"""The settings of where and how the work runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from metasplit.schema import NOTHING, WEIGHTS, PositiveCount, Section, setting
+
+Precision = Literal["auto", "float32", "bfloat16", "float64"]
+
+
+@dataclass(frozen=True)
+class ComputeSettings(Section):
+    prefix = "compute."
+    chunk: PositiveCount | None = setting(None, NOTHING)
+    workers: PositiveCount | None = setting(None, NOTHING)
+    kernels: Literal["auto", "native", "portable"] = setting("auto", NOTHING)
+    cuda_graph: bool = setting(True, NOTHING)
+    tf32: bool = setting(False, WEIGHTS)
+    deterministic: bool = setting(False, NOTHING)

@@ -1,0 +1,1 @@
+"""From weights to figures or labels: evaluation, rescoring, prediction and adaptation."""

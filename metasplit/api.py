@@ -44,9 +44,9 @@ def load_run(path: str | Path) -> Run:
 
 def evaluate(
     run: Run | str | Path, *, split: str = "test", episodes: TasksetEpisodes | None = None, **settings: Any
-) -> dict[str, Any]:
+) -> Any:
     """Scores the run's best weights again. The scores are under `split`, and their file under "path"."""
-    return rescore(RunFolder(Path(run)), split, settings, episodes)
+    return rescore(Path(run), split, settings, episodes)
 
 
 def predict(run: Run | str | Path, support: str | Path, query: str | Path, **settings: Any) -> list[Prediction]:

@@ -6,6 +6,7 @@ import difflib
 import enum
 import functools
 import math
+import operator
 import os
 import types
 from collections.abc import Mapping
@@ -99,11 +100,30 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
 
 def keys(cls: Any, prefix: str = "") -> list[str]:
     """Every dotted key of a settings dataclass."""
-    return [
-        key
-        for name, hint in _fields(cls).items()
-        for key in (keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else [prefix + name])
-    ]
+    return list(_leaves(cls, prefix))
+
+
+def roles(cls: Any) -> dict[str, Role]:
+    return {key: field.metadata["role"] for key, field in _leaves(cls, cls.prefix).items()}
+
+
+def recorded(section: Section) -> dict[str, Any]:
+    """The settings that the identity of a run holds under their own dotted keys."""
+    values = {}
+    for key, field in _leaves(type(section), section.prefix).items():
+        role, value = field.metadata["role"], operator.attrgetter(key.removeprefix(section.prefix))(section)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if role.affects and not role.through and not (role.added and value == default):
+            values[key] = value
+    return flatten(values)
+
+
+def _leaves(cls: Any, prefix: str) -> dict[str, dataclasses.Field[Any]]:
+    leaves: dict[str, dataclasses.Field[Any]] = {}
+    for field in dataclasses.fields(cls):
+        key, hint = prefix + field.name, _hints(cls)[field.name]
+        leaves |= _leaves(hint, f"{key}.") if dataclasses.is_dataclass(hint) else {key: field}
+    return leaves
 
 
 def suggestion(word: str, known: list[str]) -> str:

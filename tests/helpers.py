@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from metasplit.benchmark.workload import Workload
 from metasplit.config.composition import compose
+from metasplit.config.setup import set_up
 from metasplit.data.open_episodes import open_episodes
 from metasplit.data.preparation import open_store
-from metasplit.runtime.hardware import resolve_hardware
-from metasplit.training.engine import Engine
 
 REPOSITORY = Path(__file__).parent.parent
 SPLITS = ("train", "val", "test")
@@ -72,9 +72,9 @@ def store_of(root, name="folder", **data):
     return open_store(compose({"data": {"name": name, "root": str(root), "size": 16, "cache": "cache", **data}}).data)
 
 
-def engine_of(settings):
+def workload_of(settings):
     composed = compose(settings)
-    return Engine(composed, open_episodes(composed.data), resolve_hardware(composed))
+    return Workload(set_up(composed), open_episodes(composed.data))
 
 
 def arguments(settings):

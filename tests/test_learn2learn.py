@@ -14,7 +14,7 @@ from metasplit.benchmark.contenders import generic_weights
 from metasplit.data.episodes import Shape
 from metasplit.learn2learn import TasksetEpisodes, meta_dataset
 from metasplit.models.plain_conv4 import plain_conv4
-from tests.helpers import ENVIRONMENT, SPLITS, engine_of, relative_error
+from tests.helpers import ENVIRONMENT, SPLITS, relative_error, workload_of
 
 if os.environ.get("METASPLIT_REQUIRE_LEARN2LEARN"):
     import learn2learn as l2l
@@ -88,12 +88,12 @@ def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets, tiny):
 
 @pytest.mark.parametrize("method", ["maml", "fomaml"])
 def test_mamls_meta_gradient_equals_learn2learns(tiny, method):
-    engine = engine_of(
+    workload = workload_of(
         tiny | {"method": method, "precision": "float64", "meta_batch": 1, "inner.lr": 0.1, "outer.learn_head": True}
     )
-    w0, network = generic_weights(engine), plain_conv4(3, 16, 3, 16).double()
-    network.load_state_dict(engine.trainee.layout.unflatten(w0))
-    (images,), (y,) = engine.training_episodes([0])
+    w0, network = generic_weights(workload), plain_conv4(3, 16, 3, 16).double()
+    network.load_state_dict(workload.step.unpack(w0).weights)
+    (images,), (y,) = workload.step.tasks([0])
     x, learner = (
         images.permute(0, 3, 1, 2).double() / 255,
         l2l.algorithms.MAML(network, 0.1, method == "fomaml").clone(),
@@ -102,7 +102,7 @@ def test_mamls_meta_gradient_equals_learn2learns(tiny, method):
         learner.adapt(F.cross_entropy(learner(x[:9]), y[:9]))
     F.cross_entropy(learner(x[9:]), y[9:]).backward()
     assert (
-        relative_error(engine.meta_gradient(w0, 0)[0], torch.cat([w.grad.flatten() for w in network.parameters()]))
+        relative_error(workload.step.gradient(w0, 0)[0], torch.cat([w.grad.flatten() for w in network.parameters()]))
         < 1e-9
     )
 

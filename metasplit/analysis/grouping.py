@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from metasplit.analysis.intervals import Estimate, estimate
 from metasplit.analysis.runs import FinishedRun
 from metasplit.errors import MetasplitError
+from metasplit.intervals import Estimate, estimate
 
 T = TypeVar("T")
 Keys = dict[str, Any]
@@ -162,5 +162,5 @@ def _best_on_validation(trials: list[Trial]) -> Trial:
 
 
 def _reading_order(row: Row) -> tuple[Any, ...]:
-    numbers = [value for value in row.fixed.values() if isinstance(value, int | float)]
+    numbers = [row.fixed["n1"]] + [value for _, value in sorted(row.fixed.items()) if isinstance(value, int | float)]
     return tasks_seen(row.fixed), row.fixed["method.name"], numbers

@@ -13,9 +13,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from metasplit.analysis.grouping import Row, Trial, comparable, differing_keys, group, tasks_seen
-from metasplit.analysis.intervals import half_width
 from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
 from metasplit.files import write_atomically
+from metasplit.intervals import half_width
 
 MARKERS, DASHES = "osD^v<>P", ("-", "--", "-.", ":")
 LEGEND_COLUMNS = 95

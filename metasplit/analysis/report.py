@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from metasplit.analysis.grouping import PROTOCOL, Row, comparable, difference, differing_keys, tabulate
-from metasplit.analysis.intervals import Estimate
 from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
 from metasplit.analysis.notes import notes
 from metasplit.analysis.published import published
@@ -16,6 +15,7 @@ from metasplit.analysis.runs import collect
 from metasplit.analysis.tables import Table, latex_text, markdown_text
 from metasplit.errors import MetasplitError
 from metasplit.files import csv_text, write_atomically
+from metasplit.intervals import Estimate
 
 DIAGNOSTICS = {"stationarity": "stationarity", "distance_from_first_order": "from first order"}  # key: column
 LEGEND = (

@@ -1,8 +1,6 @@
 """Finds the runs under a folder, and what went wrong with those that have no result."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ import numpy as np
 
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
+from metasplit.runs.folder import folders_under
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
     finished, problems = [], []
     failed_runs: list[Failure] = []
     failed_jobs: list[Failure] = []
-    for folder, files in sorted(_folders(root)):
+    for folder, files in sorted(folders_under(root)):
         name = folder.relative_to(root) if folder != root else root.name
         if "results.json" in files:
             try:
@@ -58,18 +57,6 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
             logs = [folder / file for file in files if file.endswith(".txt")]
             failed_jobs += [Failure(_lines(log)[0], _cause(log)) for log in logs]
     return finished, [*_failure_lines(failed_runs, failed_jobs), *problems]
-
-
-def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder once, with its files. Links are followed, since they are how people gather runs."""
-    seen = set()
-    for folder, children, files in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
-            children.clear()
-            continue
-        seen.add(real)
-        children.sort()
-        yield Path(folder), sorted(files)
 
 
 def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:

@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
+from metasplit.benchmark.workload import Workload
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import BLOCKS
-from metasplit.training.engine import Engine
 
 
 class Convolutions:
     """Operands for one chunk of tasks with `images` images each."""
 
-    def __init__(self, engine: Engine, images: int) -> None:
-        hardware, data, filters = engine.hardware, engine.settings.data, engine.settings.model.filters
+    def __init__(self, workload: Workload, images: int) -> None:
+        hardware, data, filters = workload.hardware, workload.settings.data, workload.settings.model.filters
         native = hardware.kernels == "native"
         self._kernels = NativeKernels(filters, data.channels, hardware.weight_dtype) if native else PortableKernels()
-        self._tasks = tasks = min(engine.executor.chunk, engine.settings.meta_batch)
+        self._tasks = tasks = min(workload.executor.chunk, workload.settings.meta_batch)
 
         def random(*shape: int) -> Tensor:
             values = torch.randn(shape, dtype=hardware.activation_dtype, device=hardware.device)

@@ -1,6 +1,6 @@
 """The same algorithms as a competent user would write them: a module, a loop over tasks, and autograd.
 
-It shares no arithmetic with the engine, so it is also the reference that the engine is tested against.
+It shares no arithmetic with the meta-step, so it is also the reference that the meta-step is tested against.
 """
 
 import copy

@@ -15,15 +15,16 @@ import torch
 from metasplit.benchmark import contenders
 from metasplit.benchmark.contenders import OURS, Contender
 from metasplit.benchmark.measuring import peak_mib, seconds
+from metasplit.benchmark.workload import Workload
 from metasplit.config.settings import Settings
+from metasplit.config.setup import set_up
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.store import SPLITS, SplitImages, Store, write_store
 from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
-from metasplit.runtime.hardware import resolve_device, resolve_hardware
+from metasplit.runtime.hardware import resolve_device
 from metasplit.runtime.settings import ComputeSettings, Precision
 from metasplit.schema import PositiveCount, Section, build
-from metasplit.training.engine import Engine
 
 FORMAT_VERSION = 1
 METHODS = {"train-train": {"split": "whole", "rule": "envelope"}, "train-val": {"split": "holdout", "rule": "implicit"}}
@@ -50,9 +51,9 @@ class BenchmarkSettings(Section):
 
 def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
     threads, rows = torch.get_num_threads(), []
-    workloads = {(shape, method): _settings(options, shape, method) for shape in options.shapes for method in METHODS}
+    cases = {(shape, method): _settings(options, shape, method) for shape in options.shapes for method in METHODS}
     with tempfile.TemporaryDirectory() as folder:
-        for (shape, method), settings in workloads.items():
+        for (shape, method), settings in cases.items():
             small = replace(settings.data, size=min(options.size, 32))
             agreement = {
                 "float64": _check(
@@ -62,19 +63,21 @@ def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
                     replace(settings, meta_batch=1, inner=replace(settings.inner, steps=2)), Path(folder), threads
                 ),
             }
-            engine = _engine(settings, Path(folder))
-            with engine.running():
-                timed = {method: contenders.training_contenders(engine, threads)}
+            workload = _workload(settings, Path(folder))
+            with workload.running():
+                timed = {method: contenders.training_contenders(workload, threads)}
                 if method == "train-train":  # every method's test episodes are the same work
-                    timed["test episodes"] = contenders.test_contenders(engine, threads)
+                    timed["test episodes"] = contenders.test_contenders(workload, threads)
                 for name, ways in timed.items():
                     logger.info("Timing %s at %s", name, shape)
-                    rows += [{"shape": shape, "workload": name, **row} for row in _race(ways, engine, options.repeats)]
-                    rows[-len(ways)] |= {"cuda_graphs": engine.executor.graph_states()}
+                    rows += [
+                        {"shape": shape, "workload": name, **row} for row in _race(ways, workload, options.repeats)
+                    ]
+                    rows[-len(ways)] |= {"cuda_graphs": workload.executor.graph_states()}
                     rows[-len(ways)] |= {"disagreement": agreement} if name == method else {}
     return {
         "format_version": FORMAT_VERSION,
-        **engine.hardware.describe(),
+        **workload.hardware.describe(),
         "threads": threads,
         "versions": versions(),
         "settings": asdict(replace(options, meta_batch=settings.meta_batch)),
@@ -99,7 +102,7 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
     return build(Settings, values | {key: getattr(options, key) for key in ("device", "precision", "compute")})
 
 
-def _engine(settings: Settings, folder: Path) -> Engine:
+def _workload(settings: Settings, folder: Path) -> Workload:
     """On a store of noise: the time does not depend on what the pictures show."""
     rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
     classes = {str(index): settings.shot + 4 for index in range(2 * settings.way)}
@@ -108,25 +111,25 @@ def _engine(settings: Settings, folder: Path) -> Engine:
         return (("noise", rng.integers(0, 256, shape, np.uint8)) for _ in range(sum(classes.values())))
 
     write_store(folder / "store", (SplitImages(split, classes, images()) for split in SPLITS), shape, {"form": "noise"})
-    return Engine(settings, ImageEpisodes(Store(folder / "store"), settings.data), resolve_hardware(settings))
+    return Workload(set_up(settings), ImageEpisodes(Store(folder / "store"), settings.data))
 
 
 def _check(settings: Settings, folder: Path, threads: int) -> dict[str, float]:
-    engine = _engine(settings, folder)
-    with engine.running():
+    workload = _workload(settings, folder)
+    with workload.running():
         torch.set_num_threads(threads)
-        distances = contenders.disagreement(engine)
+        distances = contenders.disagreement(workload)
     for name, distance in distances.items():
-        if not distance <= TOLERANCE[engine.hardware.precision]:
+        if not distance <= TOLERANCE[workload.hardware.precision]:
             raise MetasplitError(
                 f"The {settings.method.name} meta-gradient of {name} is {distance:.2g} from ours in "
-                f"{engine.hardware.precision}, so timing them would mean nothing. Please report this."
+                f"{workload.hardware.precision}, so timing them would mean nothing. Please report this."
             )
     return distances
 
 
-def _race(ways: dict[str, Contender], engine: Engine, repeats: int) -> Iterator[dict[str, Any]]:
-    device, memory = engine.hardware.device, {}
+def _race(ways: dict[str, Contender], workload: Workload, repeats: int) -> Iterator[dict[str, Any]]:
+    device, memory = workload.hardware.device, {}
     times: dict[str, list[float]] = {name: [] for name in ways}
     for name, way in ways.items():
         torch.set_num_threads(way.threads)
@@ -141,7 +144,7 @@ def _race(ways: dict[str, Contender], engine: Engine, repeats: int) -> Iterator[
         ratios = [theirs / ours for theirs, ours in zip(times[name], times[OURS], strict=True)]
         yield {
             "contender": name,
-            "tasks_per_second": engine.settings.meta_batch / statistics.median(times[name]),
+            "tasks_per_second": workload.settings.meta_batch / statistics.median(times[name]),
             "time_ratio": {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)},
             "peak_mib": memory[name],
             "seconds": times[name],

@@ -10,7 +10,19 @@ import yaml
 from metasplit.errors import MetasplitError
 from metasplit.schema import build, flatten
 
-PATH_KEYS = ("run", "runs", "support", "query", "output", "out", "init_from", "data.root", "data.lists", "data.cache")
+PATH_KEYS = (
+    "run",
+    "runs",
+    "support",
+    "query",
+    "output",
+    "out",
+    "init_from",
+    "extend",
+    "data.root",
+    "data.lists",
+    "data.cache",
+)
 T = TypeVar("T")
 
 
@@ -39,6 +51,11 @@ def required(values: dict[str, Any], key: str, what: str) -> str:
     if not values.get(key):
         raise MetasplitError(f"Give {key}=, {what}.")
     return values.pop(key)
+
+
+def listed(key: str, value: Any) -> Any:
+    """1,5 as [1, 5]."""
+    return [_value(key, part) for part in value.split(",")] if isinstance(value, str) and "," in value else value
 
 
 def is_quoted(text: str) -> bool:

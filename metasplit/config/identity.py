@@ -3,70 +3,103 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import yaml
 
+from metasplit.config.code import Code, identify
 from metasplit.config.settings import Settings
-from metasplit.importing import locate, source_fingerprint
+from metasplit.errors import MetasplitError
+from metasplit.importing import locate
+from metasplit.meta.plan import Plan, find_rule
 from metasplit.meta.rules import RULES
 from metasplit.models.base import Weights
-from metasplit.schema import flatten
-from metasplit.training.method import Method
+from metasplit.schema import TEST_SCORE, Affects, recorded, roles
+
+CLASS_KEYS = ("way", "shot", "train_way", "train_shot", "data.augment", "data.rotations", "model.filters")
 
 
-def identity(settings: Settings, method: Method, data_fingerprint: str, start: Weights | None) -> dict[str, Any]:
-    """Every setting that affects the weights, the choice of checkpoint or the scores.
+class Correction(NamedTuple):
+    """A released fault that gave wrong results. The runs that it touched get a new hash, and so are made again."""
 
-    Users' folders are found by its hash. So a key that is added later must be left out while it has its default.
-    """
-    data, model = settings.data, settings.model
-    described: dict[str, Any] = {
-        "method": asdict(settings.method),
-        "model": {"name": model.name},
-        "data": {"name": data.name, "fingerprint": data_fingerprint},
-        "n1": method.n1,
-        "n2": method.n2,
-        **{key: getattr(settings, key) for key in ("lam", "train_tasks", "steps", "meta_batch", "seed", "precision")},
-        "inner": asdict(method.loop),
-        "outer": asdict(settings.outer),
-        "eval": asdict(settings.eval),
-        "compute": {"tf32": settings.compute.tf32},
-        "init_from": None if start is None else weights_fingerprint(start),
+    name: str
+    affects: Affects
+    where: Mapping[str, Any]
+    """The entries of an identity that pick out those runs; none for all."""
+
+
+# Append, and never remove. A fault in one method's own code raises its `revision` instead.
+CORRECTIONS: list[Correction] = []
+
+
+@dataclass(frozen=True)
+class Identity:
+    entries: dict[str, Any]
+    """Everything that affects the weights, the choice of checkpoint or the scores, by dotted key."""
+    unreadable: list[str]
+    """What the user's code relies on that the entries cannot cover. With any, no stored run can be trusted."""
+
+    def folder_name(self) -> str:
+        return self.folder_prefix() + short_hash(self.entries)
+
+    def folder_prefix(self) -> str:
+        entries = self.entries
+        words = [entries["method.name"], entries["data.name"]]
+        if "way" in entries:
+            words.append(f"{entries['way']}w{entries['shot']}s")
+        if entries["method.split"] != "whole":
+            words.append(f"split{entries['n1']}-{entries['n2']}")
+        words += [f"lam{entries['lam']:g}", f"steps{entries['steps']}", f"seed{entries['seed']}", ""]
+        return re.sub(r"[^\w.-]", "-", "_".join(words))
+
+    def in_first_release(self) -> "Identity":
+        """That release hashed the file of a user's code, and nothing that the file uses."""
+        return Identity({k: v for k, v in self.entries.items() if k not in ("method.reaches", "model.reaches")}, [])
+
+
+def identity_of(
+    settings: Settings, plan: Plan, data_fingerprint: str, init_from: str | None, extended_from: str | None = None
+) -> Identity:
+    """The settings whose roles say so, each as what it comes to, less those that this run ignores."""
+    (train_way, per_class), code = settings.train_shape, own_code(settings)
+    entries = recorded(settings) | recorded(plan.loop) | code_entries(code)
+    entries |= {"method.split": plan.split, "n1": plan.n1, "n2": plan.n2, "cv.folds": len(plan.splits)}
+    entries |= {"train_way": train_way, "train_shot": per_class - 1}
+    entries |= {"data.fingerprint": data_fingerprint, "init_from": init_from}
+    entries = {key: value for key, value in entries.items() if not _is_ignored(key, settings, plan)}
+    later = {
+        "method.revision": plan.method.revision,
+        "method.windows": plan.split == "own" and plan.splits,
+        "extended_from": extended_from,
     }
-    if data.name != "linear":
-        train_way, per_class = settings.train_shape
-        described |= {"way": settings.way, "shot": settings.shot, "train_way": train_way, "train_shot": per_class - 1}
-        described["data"] |= {"augment": data.augment, "rotations": data.rotations}
-        described["model"] |= {"filters": model.filters}
-    if model._target_ is not None:
-        described["model"] = {key: value for key, value in asdict(model).items() if key != "filters"}
-        described["model"]["source"] = source_fingerprint(locate("model._target_", model._target_))
-    if settings.method.rule not in RULES:
-        described["method"]["source"] = source_fingerprint(method.rule.function)
-    if method.rule.uses_solver:
-        described["cg"] = (
-            asdict(settings.cg) if settings.cg.steps or settings.method.rule not in RULES else {"steps": 0}
-        )
-    if settings.method.split == "folds":
-        described["cv"] = {"folds": len(method.splits), "train_on": settings.cv.train_on}
-    return json.loads(json.dumps(flatten(described), default=repr))
+    entries |= {key: value for key, value in later.items() if value}
+    for correction in CORRECTIONS:
+        if all(entries.get(key) == value for key, value in correction.where.items()):
+            entries[f"corrected.{correction.name}"] = True
+    unreadable = [name for one in code.values() for name in one.unreadable]
+    return Identity(json.loads(json.dumps(entries, default=_plain_text)), unreadable)
 
 
-def folder_name(described: dict[str, Any]) -> str:
-    words = [described["method.name"], described["data.name"]]
-    if "way" in described:
-        words.append(f"{described['way']}w{described['shot']}s")
-    if described["method.split"] != "whole":
-        words.append(f"split{described['n1']}-{described['n2']}")
-    words += [
-        f"lam{described['lam']:g}",
-        f"steps{described['steps']}",
-        f"seed{described['seed']}",
-        short_hash(described),
-    ]
-    return re.sub(r"[^\w.-]", "-", "_".join(words))
+def own_code(settings: Settings) -> dict[str, Code]:
+    """The user's "method" and "model", where they are the user's."""
+    rule, target = settings.method.rule, settings.model._target_
+    method = {} if rule in RULES else {"method": identify(find_rule(rule))}
+    return method | ({} if target is None else {"model": identify(locate("model._target_", target))})
+
+
+def code_entries(code: Mapping[str, Code]) -> dict[str, str]:
+    entries = {f"{group}.{key}": getattr(one, key) for group, one in code.items() for key in ("source", "reaches")}
+    return {key: value for key, value in entries.items() if value}
+
+
+def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Two runs that agree in these train the same weights, and choose the same checkpoint."""
+    affects = {key: role.affects for key, role in roles(Settings).items()}
+    affects |= {f"corrected.{correction.name}": correction.affects for correction in CORRECTIONS}
+    return {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
 
 
 def short_hash(described: Any) -> str:
@@ -78,3 +111,27 @@ def weights_fingerprint(weights: Weights) -> str:
     for name, value in weights.items():
         digest.update(name.encode() + value.detach().to("cpu", torch.float64).numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _is_ignored(key: str, settings: Settings, plan: Plan) -> bool:
+    group, _, name = key.partition(".")
+    if key in CLASS_KEYS and not settings.data.has_classes:
+        return True
+    if group == "model" and name != "name":
+        return not settings.model.uses(name.partition(".")[0])
+    if group == "cg":
+        first_order = settings.cg.steps == 0 and settings.method.rule in RULES
+        return not plan.method.uses_solver or (first_order and name != "steps")
+    return group == "cv" and plan.split not in ("folds", "own")
+
+
+def _plain_text(value: Any) -> str:
+    """Of a date, say. The `repr` of any other object need not show all that it holds."""
+    try:
+        yaml.safe_dump(value)
+    except yaml.YAMLError:
+        raise MetasplitError(
+            f"method.args and model.args are stored with the run, so they cannot hold a {type(value).__name__}. "
+            "Give numbers, text and lists, and build the object in your code."
+        ) from None
+    return repr(value)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from metasplit.data.store import SPLITS
 
+ALL = "all"  # the classes of every split together, for scoring a run that was trained on other data
+
 
 class Batch(NamedTuple):
     """Tasks on the leading axis. Within a task, examples come in rounds of one from each class."""
@@ -56,7 +58,7 @@ class EpisodeSource(ABC):
 
 
 def episode_generator(split: str, seed: int, index: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(SPLITS.index(split), index)))
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=((*SPLITS, ALL).index(split), index)))
 
 
 def round_robin_labels(tasks: int, shape: Shape, device: torch.device) -> Tensor:

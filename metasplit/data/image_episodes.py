@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metasplit.data.episodes import Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
+from metasplit.data.episodes import ALL, Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import is_standard
-from metasplit.data.store import Store
+from metasplit.data.store import SPLITS, Store
 
 TURNS = 4
 NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few
@@ -23,6 +23,9 @@ class ImageEpisodes(EpisodeSource):
         self.store, self.fingerprint = store, store.fingerprint
         self._settings = settings
         self._resident: Tensor | None = None
+        self._starts, self._sizes = (
+            {**each, ALL: np.concatenate([each[split] for split in SPLITS])} for each in (store.starts, store.sizes)
+        )
 
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)
@@ -33,9 +36,9 @@ class ImageEpisodes(EpisodeSource):
                 self._resident[start : start + 4096] = torch.tensor(images[start : start + 4096])
 
     def capacity(self, split: str) -> tuple[Shape, str]:
-        classes = self.store.classes[split]
-        smallest = min(classes, key=classes.__getitem__)
-        return Shape(len(classes) * self._turns(split), classes[smallest]), smallest
+        names = [name for part in (SPLITS if split == ALL else [split]) for name in self.store.classes[part]]
+        sizes = self._sizes[split]
+        return Shape(len(names) * self._turns(split), int(sizes.min())), names[sizes.argmin()]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -74,7 +77,7 @@ class ImageEpisodes(EpisodeSource):
 
     def _choose(self, rng: np.random.Generator, split: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """Rows of the store and quarter turns. The classes come in random order, which makes their labels fresh."""
-        starts, sizes = self.store.starts[split], self.store.sizes[split]
+        starts, sizes = self._starts[split], self._sizes[split]
         turns, classes = np.divmod(rng.choice(len(sizes) * self._turns(split), shape.way, replace=False), len(sizes))
         # A prefix of a permutation, so that asking for more queries leaves the support as it is.
         rows = np.stack([starts[c] + rng.permutation(sizes[c])[: shape.per_class] for c in classes], axis=1)

@@ -1,13 +1,46 @@
 """From data settings to their episodes."""
 
+import contextlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
-from metasplit.data.preparation import open_store
+from metasplit.data.preparation import cache_folder, find_root, open_store
 from metasplit.data.settings import DataSettings
+from metasplit.errors import MetasplitError
 
 
 def open_episodes(settings: DataSettings) -> EpisodeSource:
     if not settings.has_classes:
         return LinearEpisodes(settings.dim, settings.noise, settings.seed)
     return ImageEpisodes(open_store(settings), settings)
+
+
+@contextlib.contextmanager
+def on_trial(settings: DataSettings, given: EpisodeSource | None = None) -> Iterator[EpisodeSource]:
+    """The `given` episodes, or those of the settings. If they are refused, a store made for them is removed."""
+    if given is not None or not settings.has_classes:
+        yield given or open_episodes(settings)
+        return
+    store = cache_folder(settings)
+    made = [path for path in (store, store.with_suffix(".lock"), *store.parents) if not path.exists()]
+    try:
+        yield open_episodes(settings)
+    except MetasplitError:
+        if store in made:
+            shutil.rmtree(store, ignore_errors=True)
+            for path in made[1:]:
+                with contextlib.suppress(OSError):  # a folder that another job has filled meanwhile stays
+                    path.rmdir() if path.is_dir() else path.unlink()
+        raise
+
+
+def with_absolute_paths(settings: DataSettings) -> DataSettings:
+    """So that `evaluate` finds the data from any folder."""
+    root = None if settings.is_generated else str(find_root(settings))
+    lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
+    return replace(settings, root=root, lists=lists, cache=str(Path(settings.cache).expanduser().resolve()))

@@ -43,3 +43,7 @@ class DataSettings(Section):
     def has_classes(self) -> bool:
         """Whether a task is images of a few classes. Otherwise it is `n` examples of one function to regress."""
         return self.name != "linear"
+
+    def task_shape(self, way: int, per_class: int) -> tuple[int, int]:
+        """What a task of that shape comes to. Without classes, its examples count as one class."""
+        return (way, per_class) if self.has_classes else (1, self.n)

@@ -1,6 +1,9 @@
 """Meta-learning as functions of tensors. Weights are (tasks, size) vectors, and nothing here reads a value back."""
 
 from metasplit.meta.inner import adapt
+from metasplit.meta.method import Method
+from metasplit.meta.settings import InnerSettings, SolverSettings
+from metasplit.meta.splits import Split, Window
 from metasplit.meta.task import Objective, Outcome, Task
 
-__all__ = ["Objective", "Outcome", "Task", "adapt"]
+__all__ = ["InnerSettings", "Method", "Objective", "Outcome", "SolverSettings", "Split", "Task", "Window", "adapt"]

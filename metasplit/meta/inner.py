@@ -29,22 +29,32 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
         loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
         if task.adapted is not None:
             gradient = gradient * task.adapted
-        displacement = weights - w0
         if full_batch:
-            value = penalised(loss, displacement, lam).detach()
+            value = penalised(loss, weights - w0, lam).detach()
             lowest = value if lowest is None else torch.minimum(lowest, value)
-        pull = torch.add(gradient, displacement, alpha=lam)
         if second_moment is not None:
-            second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
-            weights = weights - loop.lr * pull / (
-                (second_moment / (1 - ADAM_DECAY ** (step + 1))).sqrt() + ADAM_EPSILON
-            )
-            continue
-        rate = _capped_rate(loop.lr, weights - previous[0], gradient - previous[1]) if previous and guarded else loop.lr
-        previous = weights, gradient
-        # Equal to (w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ.
-        weights = weights - rate / (1 + rate * lam) * pull
+            weights, second_moment = adam_update(weights, w0, gradient, second_moment, step, loop.lr, lam)
+        else:
+            here = weights, gradient
+            weights, previous = sgd_update(weights, w0, gradient, previous, loop.lr, lam), here if guarded else None
     return weights, lowest
+
+
+def sgd_update(
+    weights: Tensor, w0: Tensor, gradient: Tensor, previous: tuple[Tensor, Tensor] | None, lr: float, lam: float
+) -> Tensor:
+    """(w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ. The `previous` weights and gradient may lower η."""
+    rate = lr if previous is None else _capped_rate(lr, weights - previous[0], gradient - previous[1])
+    return weights - rate / (1 + rate * lam) * torch.add(gradient, weights - w0, alpha=lam)
+
+
+def adam_update(
+    weights: Tensor, w0: Tensor, gradient: Tensor, second_moment: Tensor, step: int, lr: float, lam: float
+) -> tuple[Tensor, Tensor]:
+    """The weights and the second moment after step number `step`, counted from 0. There is no first moment."""
+    pull = torch.add(gradient, weights - w0, alpha=lam)
+    second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
+    return weights - lr * pull / ((second_moment / (1 - ADAM_DECAY ** (step + 1))).sqrt() + ADAM_EPSILON), second_moment
 
 
 def minibatch_size(loop: InnerSettings, examples: int) -> int | None:

@@ -1,18 +1,21 @@
 """The settings of a method, its inner loop, its solver and its folds."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from metasplit.schema import WEIGHTS, Count, NonNegative, Positive, PositiveCount, Range, Section, setting
+
+SplitKind = Literal["whole", "holdout", "folds"]
 
 
 @dataclass(frozen=True)
 class MethodSettings(Section):
     prefix = "method."
     name: str = setting("train-train", WEIGHTS)
-    split: Literal["whole", "holdout", "folds"] = setting("whole", WEIGHTS)
+    split: SplitKind = setting("whole", WEIGHTS)
     rule: str = setting("envelope", WEIGHTS)  # a built-in rule, or the dotted path of a function or a Method
     adapt: Literal["all", "head"] = setting("all", WEIGHTS)
+    args: dict[str, Any] = setting(dict, WEIGHTS, added=True)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.settings import FoldSettings, SplitKind
 
 
 class Window(NamedTuple):
@@ -20,6 +21,23 @@ class Window(NamedTuple):
 class Split(NamedTuple):
     inner: Window
     outer: Window
+
+
+class SplitRequest(NamedTuple):
+    """The shape of a training task, and the split that the settings ask for."""
+
+    classes: int
+    per_class: int
+    kind: SplitKind
+    ratio: float
+    cv: FoldSettings
+
+    def standard(self) -> list[Split]:
+        if self.kind == "holdout":
+            return holdout(self.classes, self.per_class, self.ratio)
+        if self.kind == "folds":
+            return folds(self.classes, self.per_class, self.cv.folds, self.cv.train_on == "fold")
+        return whole(self.classes, self.per_class)
 
 
 def whole(classes: int, per_class: int) -> list[Split]:

@@ -1,4 +1,4 @@
-"""What a gradient rule receives and returns."""
+"""What a method receives and returns."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -15,6 +15,27 @@ class Objective(Protocol):
     def size(self) -> int:
         """Examples in each task."""
 
+    @property
+    def targets(self) -> Tensor:
+        """(tasks, examples)."""
+
+    @property
+    def classes(self) -> int:
+        """Rows of the head."""
+
+    @property
+    def importance(self) -> Tensor | None:
+        """The weight of each example in the loss, with mean 1; None if they are equal."""
+
+    def features(self, weights: Tensor) -> Tensor:
+        """The backbone's output, which is the head's input: (tasks, examples, features)."""
+
+    def head(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The head's matrix (tasks, classes, features) and its bias (tasks, classes), if it has one."""
+
+    def with_head(self, weights: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`weights` with another head. No bias is a zero one."""
+
     def outputs(self, weights: Tensor) -> Tensor: ...
 
     def loss_of(self, outputs: Tensor) -> Tensor: ...
@@ -24,6 +45,9 @@ class Objective(Protocol):
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Faster than differentiating `loss`, and not differentiable."""
+
+    def gradient(self, weights: Tensor) -> Tensor:
+        """The gradient of `loss`: differentiable if `weights` requires a gradient, and otherwise the fast one."""
 
     def window(self, start: int, count: int) -> "Objective":
         """The objective of `count` consecutive examples, wrapping round, as a batch of their own."""
@@ -48,6 +72,8 @@ class Task:
     """The same, for the weights whose outer gradient is applied."""
     head_only: bool = False
     """Whether `adapted` is the head, so that the inner loop need run the rest of the network only once."""
+    state: dict[str, Tensor] = field(default_factory=dict)
+    """What the method learns besides w0, each with a leading task axis."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +86,5 @@ class Outcome:
     """The lowest inner objective before the last step, where the loop computed it."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """Anything to log, each of shape (tasks,)."""
+    state_gradients: dict[str, Tensor] = field(default_factory=dict)
+    """The outer gradient for each entry of `task.state`, for each task."""

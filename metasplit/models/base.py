@@ -1,47 +1,61 @@
-"""The contract that Conv-4, the linear model and a user's module all meet."""
+"""The contract that every model meets: a backbone that gives features, and a linear head on them."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from metasplit.errors import MetasplitError
 
 Weights = dict[str, Tensor]
 
 
-def linear_head(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.baddbmm(bias[:, None], features, weight.mT)
+def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return features @ weight.mT if bias is None else torch.baddbmm(bias[:, None], features, weight.mT)
 
 
 class Model(ABC):
-    """A stateless function. In `prepare` and `forward`, every tensor and every weight leads with the task axis."""
+    """A stateless function. In `prepare`, `features` and `forward`, every tensor leads with the task axis."""
 
     head: tuple[str, ...] = ()
-    """The weights that have one row for each class."""
+    """The head's matrix and, if it has one, its bias. They have one row for each class."""
+
+    ends_in_head = True
+    """Whether the outputs are `linear_head` of the features, with nothing after it."""
 
     shared: tuple[str, ...] = ()
     """The weights that only the outer loop learns."""
 
+    tasks_at_once: int | None = None
+    """How many tasks to compute together, where that does not depend on the device."""
+
     @abstractmethod
     def initial_weights(self, way: int, seed: int) -> Weights:
-        """The trainable weights of w0, without a task axis. The head is zero and has `way` rows."""
+        """The trainable weights of w0, without a task axis. The head has `way` rows."""
 
     @abstractmethod
     def prepare(self, inputs: Tensor, precise: bool = False) -> Any:
         """The work on a batch that does not depend on the weights. `precise` forbids reduced precision."""
 
-    @abstractmethod
+    def features(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
+        """The backbone: (tasks, examples, features), normalised with the batch's statistics or those of another."""
+        raise MetasplitError("This method needs features and a head, which this model does not have. Use another.")
+
     def forward(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
-        """Outputs for a prepared batch, normalised with its own statistics or with those of another."""
+        return linear_head(self.features(weights, batch, statistics_from), *(weights[name] for name in self.head))
 
     def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         """A shortcut, where there is one, to the mean loss and its gradient at flattened weights."""
         return None
 
-    def features(self, weights: Weights, batch: Any) -> Tensor | None:
-        """The head's input, (tasks, examples, features), where the outputs are `linear_head` of it."""
-        return None
+    def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
+        """A module with one task's weights, and the statistics of `support`: (N, C, H, W) from 0 to 1, as it takes."""
+        raise MetasplitError("This model does not classify images. Give a run on images.")
+
+    def weight_dtype(self, activations: torch.dtype) -> torch.dtype:
+        return torch.promote_types(activations, torch.float32)
 
     def fixed_state(self) -> Weights:
         """Frozen weights and buffers, which a checkpoint keeps beside w0."""
@@ -53,6 +67,11 @@ class Model(ABC):
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each example, (tasks, examples)."""
         return -F.log_softmax(outputs, dim=-1).gather(-1, targets[..., None])[..., 0]
+
+    def mean_loss(self, outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
+        """The loss of each task, which is 0 without examples."""
+        losses = self.losses(outputs, targets)
+        return (losses if importance is None else losses * importance).sum(1) / max(targets.shape[1], 1)
 
     def accuracy(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
         """The share of right answers in each task, or None where there are no classes."""

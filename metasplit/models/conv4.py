@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from metasplit.models.base import Model, Weights, linear_head
+from metasplit.models.base import Model, Weights
+from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.portable import PortableKernels
@@ -19,6 +20,11 @@ class PreparedImages:
     pixels: Tensor  # (images, tasks·channels, rows, columns), channels last
     patch_mean: Tensor
     patch_covariance: Tensor
+
+
+def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype) -> PortableKernels:
+    """The set of kernels that `compute.kernels` has resolved to."""
+    return NativeKernels(filters, channels, dtype) if name == "native" else PortableKernels()
 
 
 class Conv4(Model):
@@ -44,10 +50,6 @@ class Conv4(Model):
         pixels = images.permute(1, 2, 3, 0, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
         return PreparedImages(pixels if precise else pixels.to(self._dtype), *self._kernels.patch_moments(images))
 
-    def forward(self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None) -> Tensor:
-        features = self.features(weights, batch, statistics_from)
-        return linear_head(features, weights["head.weight"], weights["head.bias"])
-
     def features(
         self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None
     ) -> Tensor:
@@ -67,6 +69,13 @@ class Conv4(Model):
         way = (vector.shape[1] - body) // (filters * (size // 2**BLOCKS) ** 2 + 1)
         moments = batch.patch_mean, batch.patch_covariance
         return self._kernels.loss_and_gradient(vector, batch.pixels, *moments, targets, way)
+
+    def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
+        with torch.device("meta"):
+            module = plain_conv4(len(weights["head.bias"]), *self._shape)
+        module.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)
+        use_batch_statistics(module)
+        return with_statistics_of(module, support)
 
     def _blocks(
         self, weights: Weights, batch: PreparedImages, moments: PreparedImages, given: Statistics | None

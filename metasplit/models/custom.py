@@ -2,36 +2,21 @@
 
 import copy
 import fnmatch
+import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.func import vmap
 
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.base import Model, Weights
+from metasplit.models.batch_norm import BesideSupport, set_support, use_batch_statistics, with_statistics_of
+from metasplit.models.calling import call, head_input, passes_head_on
 from metasplit.models.settings import ModelSettings
-
-
-class TaskBatchNorm(nn.Module):
-    """Batch norm without running statistics. If `support` is set, that many leading examples give them."""
-
-    def __init__(self, original: _BatchNorm) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
-        self.support: int | None = None
-
-    def forward(self, x: Tensor) -> Tensor:
-        axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-        mean = x[: self.support].mean(axes, keepdim=True)
-        centred = x - mean
-        scale = (centred[: self.support].square().mean(axes, keepdim=True) + self.eps).rsqrt()
-        result = centred * (scale if self.weight is None else scale * self.weight.view(per_channel))
-        return result if self.bias is None else result + self.bias.view(per_channel)
 
 
 class CustomModel(Model):
@@ -44,8 +29,8 @@ class CustomModel(Model):
         self._mean, self._std = (torch.tensor(v, dtype=dtype, device=device) for v in (settings.mean, settings.std))
         self._module = module = _instantiate(settings, seed).eval()  # eval turns dropout off
         if settings.batch_norm == "batch":
-            _use_batch_statistics(module)
-        self._head_layer = _find_head(module, settings.head)
+            use_batch_statistics(module)
+        self._head_name, self._head_layer = str(settings.head), _find_head(module, settings.head)
         self.head = tuple(f"{settings.head}.{name}" for name, _ in self._head_layer.named_parameters())
         parameters = dict(module.named_parameters())
         learnable = [name for name, value in parameters.items() if value.requires_grad]
@@ -73,20 +58,36 @@ class CustomModel(Model):
     def prepare(self, inputs: Tensor, precise: bool = False) -> Tensor:
         return ((inputs.to(self._dtype) / 255 - self._mean) / self._std).permute(0, 1, 4, 2, 3).contiguous()
 
+    def features(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
+        return self._run(functools.partial(head_input, self._head_name), weights, batch, statistics_from)
+
     def forward(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
-        if statistics_from is not None and self._mixes_examples and batch.shape[1] > 1:
-            return torch.cat([self.forward(weights, query, statistics_from) for query in batch.split(1, dim=1)], dim=1)
-        module = self._own_copy()
-        support = None if statistics_from is None else statistics_from.shape[1]
-        for layer in module.modules():
-            if isinstance(layer, TaskBatchNorm):
-                layer.support = support
-        images = batch if statistics_from is None else torch.cat([statistics_from, batch], dim=1)
+        return self._run(call, weights, batch, statistics_from)
+
+    def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
+        from torchvision.transforms import Normalize  # slow to import, and needed only here
+
+        module = copy.deepcopy(self._module)
+        for name, value in weights.items():
+            module.get_parameter(name).requires_grad_().data = value.clone()
+        head = module.get_submodule(self._head_name)
+        head.out_features = len(weights[self.head[0]])  # type: ignore[assignment]
+        normalise = Normalize(self._mean.tolist(), self._std.tolist())
+        fix = BesideSupport if self._mixes_examples else with_statistics_of
+        return nn.Sequential(normalise, fix(module, normalise(support)))
+
+    def _run(self, function: Callable[..., Tensor], weights: Weights, batch: Tensor, support: Tensor | None) -> Tensor:
+        """`function(module, weights, images)` for each task."""
+        if support is not None and self._mixes_examples and batch.shape[1] > 1:
+            return torch.cat([self._run(function, weights, query, support) for query in batch.split(1, dim=1)], dim=1)
+        module, leading = self._own_copy(), None if support is None else support.shape[1]
+        set_support(module, leading)
+        images = batch if support is None else torch.cat([support, batch], dim=1)
         if len(images) == 1:
-            outputs = functional_call(module, {name: value[0] for name, value in weights.items()}, (images[0],))[None]
+            outputs = function(module, {name: value[0] for name, value in weights.items()}, images[0])[None]
         else:
-            outputs = vmap(lambda own, x: functional_call(module, own, (x,)))(weights, images)
-        return outputs[:, support:]
+            outputs = vmap(functools.partial(function, module))(weights, images)
+        return outputs[:, leading:]
 
     def _own_copy(self) -> nn.Module:
         """`functional_call` changes the module while it runs, so each thread has one. They share their tensors."""
@@ -111,6 +112,7 @@ class CustomModel(Model):
                 "The model does not return the logits of model.head. "
                 "Name its last nn.Linear there, and drop any softmax."
             )
+        self.ends_in_head = passes_head_on(self._head_name, self._module, x[0])
         head = weights[self.head[0]]
         head.copy_(torch.randn(head.shape, generator=torch.Generator()))
         first, second = (self.forward(weights, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
@@ -132,19 +134,6 @@ def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
     if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
         raise MetasplitError(f"{settings._target_} has lazy layers. Give them sizes, or run it once where it is made.")
     return module
-
-
-def _use_batch_statistics(module: nn.Module) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, _BatchNorm):
-            if type(child).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
-                raise MetasplitError(
-                    f"The batch norm {type(child).__name__} has a forward of its own, which batch statistics would "
-                    "replace. Set model.batch_norm=frozen, or use PyTorch's layers."
-                )
-            setattr(module, name, TaskBatchNorm(child))
-        else:
-            _use_batch_statistics(child)
 
 
 def _find_head(module: nn.Module, name: str | None) -> nn.Linear:

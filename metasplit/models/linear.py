@@ -9,6 +9,8 @@ from metasplit.models.base import Model, Weights
 class Linear(Model):
     """ŷ = xᵀw with the loss ½(ŷ − y)²."""
 
+    tasks_at_once = 256
+
     def __init__(self, dim: int, dtype: torch.dtype) -> None:
         self._dim, self._dtype = dim, dtype
 

@@ -25,3 +25,7 @@ class ModelSettings(Section):
         super().__post_init__()
         if self._target_ is not None and self.name == "conv4":
             object.__setattr__(self, "name", self._target_)
+
+    def uses(self, key: str) -> bool:
+        """Whether this model reads the key. A built-in one reads its width alone."""
+        return (key == "filters") == (self._target_ is None)

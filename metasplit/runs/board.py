@@ -25,12 +25,15 @@ TRAINING_FIGURES = ("loss", "accuracy", "inner_loss", "gradient_norm", "outer_ra
 
 
 class Board:
-    def __init__(self, folder: Path, resumed_from: int | None) -> None:
+    def __init__(self, folder: Path | None, resumed_from: int = -1) -> None:
+        """Without a folder it writes nothing, as for every process but rank 0."""
         # A killed run logged past its checkpoint; the purge hides those points, which are about to be logged again.
-        self._writer = SummaryWriter(str(folder), purge_step=0 if resumed_from is None else resumed_from + 1)
+        self._writer = SummaryWriter(str(folder), purge_step=resumed_from + 1) if folder else None
 
     def describe(self, described: Mapping[str, Any], episode: Batch, way: int) -> None:
         """The hyper-parameters (0 or "-" where null or unused), and an episode with a class in each column."""
+        if self._writer is None:
+            return
         values: dict[str, Any] = {key: str(described.get(key, "-")) for key in TEXT_COLUMNS}
         values |= {key: float(described.get(key) or 0) for key in NUMBER_COLUMNS}
         for summary in hparams(values, dict.fromkeys(METRICS, 0)):
@@ -40,15 +43,20 @@ class Board:
 
     def training(self, figures: Mapping[str, float], step: int) -> None:
         for name, value in figures.items():
-            self._writer.add_scalar(f"{'train' if name in TRAINING_FIGURES else 'diagnostics'}/{name}", value, step)
+            self._scalar(f"{'train' if name in TRAINING_FIGURES else 'diagnostics'}/{name}", value, step)
 
     def scores(self, split: str, summary: Mapping[str, Any], step: int) -> None:
         for name in ("accuracy", "loss"):
-            if summary[name] is not None:
-                self._writer.add_scalar(f"{split}/{name}", summary[name], step)
+            self._scalar(f"{split}/{name}", summary[name], step)
 
     def flush(self) -> None:
-        self._writer.flush()
+        if self._writer:
+            self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()
+
+    def _scalar(self, tag: str, value: float | None, step: int) -> None:
+        if self._writer and value is not None:
+            self._writer.add_scalar(tag, value, step)

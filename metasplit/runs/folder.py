@@ -1,18 +1,17 @@
 """The files of one run."""
 
-import io
-import pickle
+import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.files import RUN_FORMAT_VERSION, check_version, read_versioned_json, write_atomically, write_json
-from metasplit.schema import build
+from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_atomically, write_json
+from metasplit.runs.checkpoint import Checkpoint
 
 
 class RunFolder:
@@ -22,50 +21,62 @@ class RunFolder:
         self.episodes = self.path / "episodes.json"
         self.description = self.path / "run.json"
         self.last, self.best = self.path / "last.pt", self.path / "best.pt"
+        self.evaluations = self.path / "evaluations"
         self.error = self.path / "error.txt"
         self.lock = self.path / ".lock"
 
-    def write(self, path: Path, content: dict[str, Any]) -> dict[str, Any]:
-        content = {"format_version": RUN_FORMAT_VERSION, **content}
-        write_json(path, content)
-        return content
+    @property
+    def is_finished(self) -> bool:
+        return self.results.is_file()
+
+    @property
+    def is_run(self) -> bool:
+        return self.is_finished or self.description.is_file()
+
+    @property
+    def has_weights(self) -> bool:
+        return self.best.is_file() or self.last.is_file()
+
+    def write(self, path: Path, content: dict[str, Any]) -> None:
+        write_json(path, {"format_version": RUN_FORMAT_VERSION, **content})
 
     def read(self, path: Path) -> dict[str, Any]:
         return read_versioned_json(path, RUN_FORMAT_VERSION)
 
-    def write_config(self, settings: Settings) -> None:
-        """For people to read. Programs read the copy in `run.json` or in a checkpoint."""
+    def describe(self, settings: Settings, identity: dict[str, Any], warnings: list[str]) -> None:
+        """`config.yaml` is for people. Programs read `run.json`, or the copy in a checkpoint."""
         text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
+        self.write(self.description, {"identity": identity, "settings": asdict(settings), "warnings": warnings})
 
-    def save(self, path: Path, checkpoint: dict[str, Any]) -> None:
-        buffer = io.BytesIO()
-        torch.save({"format_version": RUN_FORMAT_VERSION, **_on_cpu(checkpoint)}, buffer)
-        write_atomically(path, buffer.getvalue())
+    def record(self) -> dict[str, Any]:
+        """The results or, until there are any, the description. Both have the "identity"."""
+        return self.read(self.results if self.is_finished else self.description)
 
-    def load(self, path: Path) -> dict[str, Any]:
-        try:
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError, KeyError, IndexError, ValueError) as error:
-            raise MetasplitError(
-                f"The checkpoint {path} is damaged or missing. Restore it, or delete {self.path} and train again."
-            ) from error
-        check_version(path, checkpoint, RUN_FORMAT_VERSION)
-        return checkpoint
-
-    def load_best(self, key: str) -> tuple[Settings, dict[str, Any]]:
-        """The settings and the best checkpoint of a finished run. `key` is how the user named the folder."""
-        if not self.results.is_file():
-            if self.description.is_file():
-                raise MetasplitError(f"{key}={self.path} has not finished. Run its train command again to finish it.")
+    def require_run(self, key: str) -> None:
+        """`key` is how the user named the folder."""
+        if not self.is_run:
             runs = sorted(self.path.glob("*/results.json"))
             hint = f"such as {runs[0].parent}" if runs else "which `train` prints last"
             raise MetasplitError(f"{key}={self.path} is not a run. Give the folder that holds results.json, {hint}.")
-        checkpoint = self.load(self.best)
-        return build(Settings, checkpoint["settings"]), checkpoint
+        if not (self.is_finished or self.has_weights):
+            raise MetasplitError(f"{key}={self.path} has not finished, and has no checkpoint yet. Let it train first.")
+
+    def load_best(self, key: str, unfinished: bool = False) -> Checkpoint:
+        """An `unfinished` run that has not been validated yet gives its latest weights."""
+        self.require_run(key)
+        if not (self.is_finished or unfinished):
+            raise MetasplitError(f"{key}={self.path} has not finished. Run its train command again to finish it.")
+        return Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
 
 
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value.detach().cpu() if isinstance(value, torch.Tensor) else value
+def folders_under(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with its files. Links are followed, since they are how people gather runs."""
+    seen = set()
+    for folder, children, files in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children.sort()
+        yield Path(folder), sorted(files)

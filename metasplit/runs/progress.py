@@ -1,13 +1,25 @@
-"""What a run has learned about itself so far. All of it is checkpointed."""
+"""How far a run has come, and its best validation so far. All of it is checkpointed."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from metasplit.models.base import Weights
+from metasplit.models.problem import Learned
 
-ROSE_WARNING = 0.25
-STATIONARITY_WARNING = 0.75
+
+class Validation(NamedTuple):
+    summary: dict[str, Any]
+    """The scores, with the step."""
+    episodes: dict[str, list[float]]
+    learned: Learned
+
+    @property
+    def step(self) -> int:
+        return self.summary["step"]
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Accuracy decides, and the loss breaks a tie or stands in where there are no classes."""
+        return self.summary["accuracy"] or 0.0, -self.summary["loss"]
 
 
 @dataclass
@@ -15,44 +27,52 @@ class Progress:
     step: int = 0
     seconds: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)
-    """The summary of each validation, with its step."""
-    best: dict[str, Any] = field(default_factory=dict)
-    best_weights: Weights = field(default_factory=dict)
-    best_episodes: dict[str, list[float]] = field(default_factory=dict)
-    figure_sums: dict[str, float] = field(default_factory=dict)
-    figure_counts: dict[str, int] = field(default_factory=dict)
+    """The summary of each validation."""
+    best: Validation | None = None
+    displaced: Validation | None = None
+    """The best before the closing validation beat it. A longer run has no validation at that step."""
 
-    def is_best(self, summary: dict[str, Any]) -> bool:
-        return not self.best or _merit(summary) > _merit(self.best)
+    @property
+    def is_validated(self) -> bool:
+        return bool(self.history) and self.history[-1]["step"] == self.step
 
-    def add_figures(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
-            if math.isfinite(value):
-                self.figure_sums[name] = self.figure_sums.get(name, 0.0) + value
-                self.figure_counts[name] = self.figure_counts.get(name, 0) + 1
+    def record(self, validation: Validation, scheduled: bool) -> bool:
+        """Returns whether it is the best so far."""
+        self.history.append(validation.summary)
+        if self.best and validation.merit <= self.best.merit:
+            return False
+        self.best, self.displaced = validation, None if scheduled else self.best
+        return True
 
-    def mean_figures(self) -> dict[str, float]:
-        return {name: total / self.figure_counts[name] for name, total in self.figure_sums.items()}
+    def without_closing_validation(self) -> "Progress | None":
+        """As if the last validation had not been. None if that was the best and the first release kept no other."""
+        history = self.history[:-1]
+        if self.best and self.best.step != self.step:
+            return replace(self, history=history)
+        return (
+            replace(self, history=history, best=self.displaced, displaced=None)
+            if self.displaced or not history
+            else None
+        )
+
+    def stored(self) -> dict[str, Any]:
+        counted = {"step": self.step, "seconds": self.seconds, "history": self.history}
+        return counted | _stored("best", self.best) | _stored("displaced", self.displaced)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(
+            stored["step"], stored["seconds"], stored["history"], _read("best", stored), _read("displaced", stored)
+        )
 
 
-def _merit(summary: dict[str, Any]) -> tuple[float, float]:
-    """Accuracy decides, and the loss breaks a tie or stands in where there are no classes."""
-    return summary["accuracy"] or 0.0, -summary["loss"]
+def _stored(key: str, validation: Validation | None) -> dict[str, Any]:
+    summary, episodes, (weights, state) = validation or ({}, {}, ({}, {}))
+    return {key: summary, f"{key}_episodes": episodes, f"{key}_weights": weights, f"{key}_state": state}
 
 
-def rising_warning(share: float) -> str | None:
-    if share <= ROSE_WARNING:
+def _read(key: str, stored: dict[str, Any]) -> Validation | None:
+    if not stored.get(key):
         return None
-    return (
-        f"The inner objective rose in {share:.0%} of recent tasks, so the inner loop is not converging. Lower inner.lr."
-    )
-
-
-def stationarity_warning(stationarity: float) -> str | None:
-    """An inner loop can overshoot on every step and still lower its objective, which `rising_warning` misses."""
-    if stationarity <= STATIONARITY_WARNING:
-        return None
-    return (
-        f"The inner loop ended far from a minimum (stationarity {stationarity:.2f}), and this method's gradient "
-        "assumes one. Lower inner.lr, or raise inner.steps."
-    )
+    learned = Learned(stored[f"{key}_weights"], stored.get(f"{key}_state", {}))
+    return Validation(stored[key], stored[f"{key}_episodes"], learned)

@@ -5,59 +5,52 @@ import importlib.metadata
 import platform
 from typing import Any
 
-from metasplit.runs.progress import rising_warning, stationarity_warning
-from metasplit.training.engine import Engine
-from metasplit.training.loop import Loop
+from metasplit.config.setup import Setup
+from metasplit.data.episodes import EpisodeSource
+from metasplit.runs.progress import Progress
+from metasplit.runtime.executor import Executor
+from metasplit.runtime.processes import Processes
 
 DIAGNOSTICS = ("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order")
 
 
-def describe_scoring(engine: Engine) -> dict[str, Any]:
+def describe_scoring(setup: Setup, episodes: EpisodeSource, executor: Executor, split: str) -> dict[str, Any]:
     """What `train` and `evaluate` both record."""
-    settings, compute = engine.settings, engine.settings.compute
-    has_classes = settings.data.name != "linear"
+    settings, compute = setup.settings, setup.settings.compute
+    way, shot = settings.support_shape(split) if settings.data.has_classes else (None, None)
     return {
         "method": settings.method.name,
         "data": settings.data.name,
-        "way": settings.way if has_classes else None,
-        "shot": settings.shot if has_classes else None,
+        "way": way,
+        "shot": shot,
         "lam": settings.lam,
         "seed": settings.seed,
         "steps": settings.steps,
         "batch_norm": settings.eval.batch_norm,
-        "data_fingerprint": engine.episodes.fingerprint,
-        "data_details": engine.episodes.describe(),
-        **engine.hardware.describe(),
+        "data_fingerprint": episodes.fingerprint,
+        "data_details": episodes.describe(),
+        **setup.hardware.describe(),
         "tf32": compute.tf32,
-        "deterministic": compute.deterministic or engine.hardware.device.type == "cpu",
-        "cuda_graphs": engine.executor.graph_states(),
-        "processes": engine.processes.count,
+        "deterministic": compute.deterministic or setup.hardware.device.type == "cpu",
+        "cuda_graphs": executor.graph_states(),
+        "processes": Processes(setup.hardware.device).count,
         "versions": versions(),
     }
 
 
-def describe_training(engine: Engine, loop: Loop, resumed_from: int, early_warnings: list[str]) -> dict[str, Any]:
-    progress = loop.progress
-    figures = progress.mean_figures()
-    warnings = list(early_warnings)
-    if rising := rising_warning(figures.get("inner_rose", 0)):
-        warnings.append(rising)
-    if engine.method.rule.assumes_minimum and (far := stationarity_warning(figures.get("stationarity", 0))):
-        warnings.append(far)
-    if loop.skipped_steps:
-        warnings.append(
-            f"{loop.skipped_steps} steps were skipped because their gradient was not finite. Lower inner.lr."
-        )
+def describe_training(
+    setup: Setup, progress: Progress, best_step: int, resumed_from: int, skipped: int, diagnostics: dict[str, float]
+) -> dict[str, Any]:
     return {
-        "n1": engine.method.n1,
-        "n2": engine.method.n2,
-        "tasks": engine.settings.steps * engine.settings.meta_batch,
-        "best_step": progress.best["step"],
+        "n1": setup.plan.n1,
+        "n2": setup.plan.n2,
+        "tasks": setup.settings.steps * setup.settings.meta_batch,
+        "best_step": best_step,
         "resumed_from_step": resumed_from,
-        "skipped_steps": loop.skipped_steps,
-        "diagnostics": dict.fromkeys(DIAGNOSTICS) | figures,
-        "warnings": warnings,
-        "seconds": round(loop.seconds, 1),
+        "skipped_steps": skipped,
+        "diagnostics": dict.fromkeys(DIAGNOSTICS) | diagnostics,
+        "diagnostics_step": best_step,
+        "seconds": round(progress.seconds, 1),
         "val_history": [
             {key: entry[key] for key in ("step", "accuracy", "ci95", "loss")} for entry in progress.history
         ],

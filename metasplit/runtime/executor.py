@@ -7,26 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
 from metasplit.runtime.graphs import CheckedReplay, Function, Outputs
+from metasplit.runtime.settings import ComputeSettings
 
 GPU_CHUNK = 32
-LINEAR_CHUNK = 256
 Draw = Callable[[Sequence[int]], Batch]
 
 logger = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, settings: Settings, device: torch.device) -> None:
+    def __init__(self, compute: ComputeSettings, device: torch.device, usual_chunk: int | None = None) -> None:
         on_cpu = device.type == "cpu"
-        usual_chunk = LINEAR_CHUNK if settings.data.name == "linear" else 1 if on_cpu else GPU_CHUNK
-        self.chunk = settings.compute.chunk or usual_chunk
-        self.workers = (settings.compute.workers or torch.get_num_threads()) if on_cpu else 1
+        self.chunk = compute.chunk or usual_chunk or (1 if on_cpu else GPU_CHUNK)
+        self.workers = (compute.workers or torch.get_num_threads()) if on_cpu else 1
         self.pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._graphed = device.type == "cuda" and settings.compute.cuda_graph
+        self._graphed = device.type == "cuda" and compute.cuda_graph
         self._graphs: dict[tuple[Function, torch.Size], CheckedReplay] = {}
 
     def map(self, function: Function, w0: Tensor, draw: Draw, indices: Sequence[int]) -> Iterator[Outputs]:
@@ -42,6 +40,10 @@ class Executor:
             else:
                 indices = indices[len(chunk) :]
                 yield outputs
+
+    @property
+    def tasks_at_once(self) -> int:
+        return self.chunk * self.workers
 
     def graph_states(self) -> list[str]:
         return sorted({replay.state for replay in self._graphs.values()})

@@ -6,14 +6,14 @@ import logging
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.native import NativeKernels, native_supports
 from metasplit.runtime.settings import ComputeSettings
@@ -40,19 +40,20 @@ class Hardware:
         return {"device": str(self.device), "hardware": name, "precision": self.precision, "kernels": self.kernels}
 
 
-def resolve_hardware(settings: Settings, earlier: Mapping[str, str] | None = None) -> Hardware:
-    """`earlier` is what the run resolved to when it began; its precision stays."""
-    device = resolve_device(settings.device)
-    is_conv4 = settings.model.name == "conv4"
-    precision: str = earlier["precision"] if earlier and settings.precision == "auto" else settings.precision
-    if precision == "bfloat16" and not is_conv4:
+class Conv4Shape(NamedTuple):
+    filters: int
+    channels: int
+    size: int
+
+
+def resolve_hardware(device_name: str, precision: str, compute: ComputeSettings, conv4: Conv4Shape | None) -> Hardware:
+    """`conv4` is None for any other model, which has neither our kernels nor bfloat16."""
+    device = resolve_device(device_name)
+    # A run's hash holds "auto" itself, so its meaning must not depend on the machine or on compute.*.
+    precision = "float32" if precision == "auto" else precision
+    if precision == "bfloat16" and conv4 is None:
         raise MetasplitError("precision=bfloat16 is for model=conv4 only. Set precision=float32.")
-    dtype = getattr(torch, "float32" if precision == "auto" else precision)
-    native = _native_works(settings, is_conv4 and device.type == "cpu", dtype)
-    if precision == "auto":
-        precision = (
-            "bfloat16" if is_conv4 and device.type == "cpu" and not native and _bfloat16_pays(settings) else "float32"
-        )
+    native = _native_works(compute, conv4 if device.type == "cpu" else None, getattr(torch, precision))
     return Hardware(device, precision, "native" if native else "portable")
 
 
@@ -68,29 +69,24 @@ def resolve_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _native_works(settings: Settings, applies: bool, dtype: torch.dtype) -> bool:
-    wanted, filters = settings.compute.kernels, settings.model.filters
-    supported = applies and native_supports(filters, settings.data.size, dtype) and settings.compute.chunk in (None, 1)
+def _native_works(compute: ComputeSettings, conv4: Conv4Shape | None, dtype: torch.dtype) -> bool:
+    wanted = compute.kernels
+    supported = conv4 and native_supports(conv4.filters, conv4.size, dtype) and compute.chunk in (None, 1)
     if wanted == "native" and not supported:
         raise MetasplitError(
             "compute.kernels=native needs Conv-4 on the CPU in float32 or float64, compute.chunk=1, images of at most "
             "256 pixels a side, and 16, 32, … 128 filters. Set compute.kernels=auto."
         )
-    if wanted == "portable" or not supported:
+    if wanted == "portable" or not (conv4 and supported):
         return False
     try:
-        NativeKernels(filters, settings.data.channels, dtype)
+        NativeKernels(conv4.filters, conv4.channels, dtype)
     except MetasplitError as error:
         if wanted == "native":
             raise
         logger.warning("%s Going on with PyTorch's slower kernels.", error)
         return False
     return True
-
-
-def _bfloat16_pays(settings: Settings) -> bool:
-    """Without these instructions bfloat16 is emulated, and several times slower. Small images gain nothing."""
-    return settings.data.size >= 64 and bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", _cpu_info()))
 
 
 def cpu_name() -> str:
@@ -119,11 +115,11 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
                 "deterministic": compute.deterministic,
                 "allow_tf32": compute.tf32,
             }
-            with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, **flags), _plain_attention():
+            with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, **flags), plain_attention():
                 yield
         else:
             _keep_freed_memory()
-            with _plain_attention():
+            with plain_attention():
                 yield
     finally:
         torch.set_num_threads(threads)
@@ -133,7 +129,7 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _plain_attention() -> Iterator[None]:
+def plain_attention() -> Iterator[None]:
     """The fused attention kernels have no second derivative and no rule for `vmap`."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

@@ -25,7 +25,7 @@ class Processes:
         self.rank = dist.get_rank() if launched else 0
 
     @property
-    def writes(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
@@ -39,6 +39,12 @@ class Processes:
 
     def any(self, flag: bool) -> bool:
         return flag if self.count == 1 else bool(self.sum(torch.tensor(int(flag))))
+
+    def from_rank_zero(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in rank order."""

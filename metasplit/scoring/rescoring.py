@@ -1,90 +1,175 @@
-"""Scores a finished run's best weights again, perhaps on other tasks, into a file of its own."""
+"""`evaluate`: scores stored weights again, perhaps on other tasks or other data, into files of their own."""
 
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from metasplit.config.composition import compose
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
-from metasplit.data.episodes import EpisodeSource
-from metasplit.data.open_episodes import open_episodes
+from metasplit.data.episodes import ALL, EpisodeSource
+from metasplit.data.open_episodes import on_trial
 from metasplit.errors import MetasplitError
-from metasplit.importing import locate, source_fingerprint
-from metasplit.models.base import Model
-from metasplit.runs.folder import RunFolder
+from metasplit.files import RUN_FORMAT_VERSION, refuse_inside, write_json
+from metasplit.runs.folder import RunFolder, folders_under
 from metasplit.runs.results import describe_scoring
-from metasplit.runtime.hardware import resolve_hardware
-from metasplit.schema import build, flatten, keys, merge
-from metasplit.scoring.checks import check_splits, check_weights_fit
-from metasplit.scoring.evaluation import evaluate_split
-from metasplit.training.engine import Engine
+from metasplit.runtime.processes import Processes
+from metasplit.schema import flatten, merge, recorded
+from metasplit.scoring.checks import check_splits
+from metasplit.scoring.evaluation import Scorer
+from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
-ADAPTATION_KEYS = ("lam", "inner.lr", "eval.inner_steps", "device", "precision", "compute.*")
-EPISODE_KEYS = ("way", "shot", "eval.*", "data.root", "data.lists", "data.cache")
+EPISODE_KEYS: tuple[str, ...] = ("way", "shot", "eval.*", "data.name", "data.root", "data.lists", "data.cache")
+OTHER_DATA_KEYS = ("data.seed", "data.holdout", "data.noise")
+OTHER_DATA = "This run was trained on other data or other splits, which may hold some of these classes."
+
+Evaluation = dict[str, Any]
 
 logger = logging.getLogger(__name__)
 
 
-def reopen(
-    folder: RunFolder, overrides: Mapping[str, Any], adjustable: Sequence[str]
-) -> tuple[Settings, dict[str, Any]]:
-    """The best checkpoint, and its settings with changes to the `adjustable` keys."""
-    trained, checkpoint = folder.load_best("run")
-    for key in flatten(overrides):
-        known = key in keys(Settings) or key in ("method", "data", "model")
-        if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
-            raise MetasplitError(f"{key} is fixed for this command. Here you can set {', '.join(adjustable)}.")
-    # The training shape is pinned, so that the method's split stays valid at any way and shot.
-    pinned: dict[str, Any] = {
-        "train_way": trained.train_way or trained.way,
-        "train_shot": trained.train_shot or trained.shot,
-        "device": "auto",
-    }
-    if "way" in overrides:
-        pinned["eval.val_way"] = None
-    if trained.compute.kernels == "native":
-        pinned["compute.kernels"] = "auto"
-    return build(Settings, merge(merge(asdict(trained), pinned), overrides)), checkpoint
-
-
-def restore_model(model: Model, settings: Settings, checkpoint: dict[str, Any], folder: RunFolder) -> str | None:
-    """Loads the frozen weights. Returns the fingerprint of an own model's source as it is now."""
-    check_weights_fit(model, checkpoint["weights"], f"run={folder.path}")
-    model.load_fixed_state(checkpoint["fixed"])
-    target = settings.model._target_
-    source = target and source_fingerprint(locate("model._target_", target))
-    if source != folder.read(folder.results)["identity"].get("model.source"):
-        logger.warning("The file that defines %s has changed since this run was trained.", target)
-    return source
-
-
 def rescore(
-    folder: RunFolder, split: str, overrides: Mapping[str, Any], episodes: EpisodeSource | None = None
-) -> dict[str, Any]:
-    if split not in ("val", "test"):
-        raise MetasplitError(f"split must be val or test, not {split!r}.")
-    settings, checkpoint = reopen(folder, overrides, ADAPTATION_KEYS + EPISODE_KEYS)
-    hardware = resolve_hardware(settings, checkpoint)
-    if episodes is None and settings.data.name == "taskset":
-        raise MetasplitError(f"{folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`.")
-    episodes = episodes or open_episodes(settings.data)
-    if episodes.fingerprint != checkpoint["data_fingerprint"]:
+    path: Path,
+    split: str,
+    overrides: Mapping[str, Any],
+    episodes: EpisodeSource | None = None,
+    output: Path | None = None,
+    show: Callable[[Evaluation], None] = lambda evaluation: None,
+) -> Evaluation | list[Evaluation]:
+    """A list where `path` is a folder of runs, or `way` or `shot` is a list. One run's failure stops no other."""
+    if split not in ("val", "test", ALL):
+        raise MetasplitError(f"split must be val, test or all, not {split!r}.")
+    if output and (output.suffix.lower() != ".json" or _is_part_of_a_run(output)):
+        raise MetasplitError(f"output={output} must name a .json file, and not one that a run consists of.")
+    changes = merge({}, {"data.name" if k == "data" and isinstance(v, str) else k: v for k, v in overrides.items()})
+    listed = {key: changes[key] for key in ("way", "shot") if isinstance(changes.get(key), list | tuple | range)}
+    variants = [changes | dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
+    if not variants:
+        raise MetasplitError("A list of ways or shots is empty. Give at least one.")
+    is_one_run = RunFolder(path).is_run
+    folders, evaluations, failures = _runs_under(path), [], []
+    for folder in folders:
+        try:
+            evaluations += _evaluate(Reopened(folder), split, variants, episodes, output, show)
+        except MetasplitError as error:
+            if is_one_run:
+                raise
+            failures.append((folder.path, str(error)))
+    is_single = is_one_run and not listed
+    if output and evaluations and Processes(torch.device("cpu")).is_rank_zero:
+        content = evaluations[0] if is_single else {"evaluations": evaluations}
+        write_json(output, {"format_version": RUN_FORMAT_VERSION, **content})
+    if failures:
+        causes = "".join(f"\n  {run}: {cause}" for run, cause in failures)
+        raise MetasplitError(f"{len(failures)} of {len(folders)} runs were not scored:{causes}")
+    summaries = [{key: value for key, value in one.items() if key != "per_episode"} for one in evaluations]
+    return summaries[0] if is_single else summaries
+
+
+def _runs_under(path: Path) -> list[RunFolder]:
+    root = RunFolder(path)
+    runs = [root] if root.is_run else [RunFolder(folder) for folder, _ in sorted(folders_under(root.path))]
+    if root.is_run or not any(run.is_run for run in runs):
+        root.require_run("run")
+    for run in runs:
+        if run.is_run and not (run.is_finished or run.has_weights):
+            logger.warning("%s is left out: it is unfinished, and has no checkpoint yet.", run.path)
+    if not (scorable := [run for run in runs if run.is_run and (run.is_finished or run.has_weights)]):
+        raise MetasplitError(f"No run under {path} has a checkpoint yet. Let them train first.")
+    return scorable
+
+
+def _evaluate(
+    run: Reopened,
+    split: str,
+    variants: list[dict[str, Any]],
+    given: EpisodeSource | None,
+    output: Path | None,
+    show: Callable[[Evaluation], None],
+) -> list[Evaluation]:
+    names_data = "data.name" in flatten(variants[0])
+    all_settings = [_settings(run, changes, names_data) for changes in variants]
+    data = all_settings[0].data
+    if output:
+        refuse_inside("output", output, data.root)
+    if given is not None and names_data:
+        raise MetasplitError("Give `episodes` or `data`, not both.")
+    if given is None and data.name == "taskset":
         raise MetasplitError(
-            f"The data at {settings.data.root} is not what {folder.path} was trained on. Set data.root to that data."
+            f"{run.folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`."
         )
-    check_splits(settings, episodes, [split])
-    engine = Engine(settings, episodes, hardware)
-    source = restore_model(engine.model, settings, checkpoint, folder)
-    with engine.running():
-        scores = evaluate_split(engine, checkpoint["weights"], split)
-        scoring = describe_scoring(engine)
-    scoring["way"] = scoring["way"] and settings.support_shape(split)[0]
+    setups = [run.set_up(settings) for settings in all_settings]
+    with on_trial(data, given) as episodes:
+        is_other = episodes.fingerprint != run.checkpoint.data_fingerprint
+        if is_other and not names_data:
+            raise MetasplitError(
+                f"The data at {data.root} is not what {run.folder.path} was trained on. Set data.root to that data, "
+                f"or add data={data.name} to score the run on other data."
+            )
+        if split == ALL and not is_other:
+            raise MetasplitError("split=all would score the classes that this run was trained on. Give other data.")
+        for settings in all_settings:
+            check_splits(settings, episodes, [split])
+    if is_other:
+        logger.warning(OTHER_DATA)
+
+    evaluations = []
+    for setup in setups:
+        executor, processes = setup.executor(), Processes(setup.hardware.device)
+        with setup.running(episodes, executor):
+            scores = Scorer(setup, episodes, executor, split)(run.checkpoint.learned)
+            scoring = describe_scoring(setup, episodes, executor, split)
+        protocol = _protocol(run, setup.settings, scoring, is_other)
+        path = output or run.folder.evaluations / f"{split}-{short_hash(protocol)}.json"
+        evaluation = scoring | {
+            "split": split,
+            split: scores.summary,
+            "best_step": run.checkpoint.step,
+            "finished": run.is_finished,
+            "trained_on": run.checkpoint.settings.data.name,
+            "warnings": run.warnings + [OTHER_DATA] * is_other,
+            "protocol": protocol,
+            "per_episode": scores.episodes,
+        }
+        if processes.is_rank_zero and not output:
+            run.folder.write(path, evaluation)
+        evaluations.append(evaluation | {"run": str(run.folder.path), "path": str(path)})
+        show(evaluations[-1])
+    return evaluations
+
+
+def _settings(run: Reopened, changes: dict[str, Any], names_data: bool) -> Settings:
+    """Another data set starts from its own defaults, but in the shape that the network takes."""
+    trained, adjustable = run.checkpoint.settings.data, ADAPTATION_KEYS + EPISODE_KEYS
+    if not names_data:
+        return run.settings(changes, adjustable)
+    adjustable += OTHER_DATA_KEYS
+    if changes["data"]["name"] != trained.name:
+        other = compose({"data": changes["data"]["name"]}).data
+        if other.has_classes != trained.has_classes:
+            raise MetasplitError(f"A run on data={trained.name} cannot be scored on data={other.name}. Choose another.")
+        defaults = {key: value for key, value in asdict(other).items() if f"data.{key}" in adjustable}
+        changes = merge({"data": defaults | {"cache": trained.cache}}, changes)
+    return run.settings(changes, adjustable)
+
+
+def _protocol(run: Reopened, settings: Settings, scoring: dict[str, Any], is_other: bool) -> dict[str, Any]:
+    """All that sets this score apart from the run's others. Its hash names the file."""
     protocol = {key: scoring[key] for key in ("way", "shot", "lam", "precision", "tf32")}
-    protocol |= {"model.source": source, "inner.lr": settings.inner.lr, **flatten(asdict(settings.eval), "eval.")}
-    path = folder.path / "evaluations" / f"{split}-{short_hash(protocol)}.json"
-    content = scoring | {split: scores.summary, "best_step": checkpoint["step"], "protocol": protocol}
-    if engine.processes.writes:
-        folder.write(path, content | {"per_episode": scores.episodes})
-    return content | {"path": str(path)}
+    protocol |= {"model.source": run.code.get("model.source"), "inner.lr": settings.inner.lr, **recorded(settings.eval)}
+    protocol |= run.changed_code
+    if is_other:
+        protocol["data.fingerprint"] = scoring["data_fingerprint"]
+    if not run.is_finished:
+        protocol["unfinished_at"] = run.checkpoint.step
+    return protocol
+
+
+def _is_part_of_a_run(path: Path) -> bool:
+    folder = RunFolder(path.parent)
+    return folder.is_run and path in (folder.results, folder.episodes, folder.description)

@@ -5,15 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.stats import t as student
+
+from metasplit.intervals import half_widths
 
 Row = dict[str, str | float | None]
-
-
-def ci95(samples: np.ndarray) -> np.ndarray:
-    """Half the width of the 95% interval for the mean over the first axis, which needs two samples or more."""
-    count = len(samples)
-    return student.ppf(0.975, count - 1) * samples.std(axis=0, ddof=1) / np.sqrt(count)
 
 
 @dataclass(frozen=True)
@@ -31,7 +26,7 @@ class Curve:
 
     @property
     def interval(self) -> np.ndarray | None:
-        return None if self.samples is None or len(self.samples) < 2 else ci95(self.samples)
+        return None if self.samples is None or len(self.samples) < 2 else half_widths(self.samples)
 
 
 @dataclass(frozen=True)
@@ -70,10 +65,10 @@ class WinnerMap:
         order = self.losses.mean(axis=0).argsort(axis=0)
         ranked = np.take_along_axis(self.losses, order[None], axis=1)
         lead = ranked[:, 1] - ranked[:, 0]
-        return order[0], lead.mean(axis=0) > ci95(lead)
+        return order[0], lead.mean(axis=0) > half_widths(lead)
 
     def rows(self) -> Iterator[Row]:
-        mean, interval = self.losses.mean(axis=0), ci95(self.losses)
+        mean, interval = self.losses.mean(axis=0), half_widths(self.losses)
         winner, clear = self.winners()
         for method, row, column in np.ndindex(mean.shape):
             verdict = "clear" if clear[row, column] else "unclear"

@@ -13,6 +13,7 @@ BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 class OuterState(NamedTuple):
     w0: Tensor
+    """With the method's state after it, if it has any."""
     first_moment: Tensor
     second_moment: Tensor
     updates: Tensor

@@ -1,57 +1,68 @@
-"""One run from settings to `results.json`: checks everything, finds its folder, and starts, resumes or skips it."""
+"""One run, from settings to `results.json`. Under `torchrun` every process runs this in step, and rank 0 writes."""
 
 import contextlib
 import logging
-from dataclasses import asdict, replace
+import math
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from metasplit.config.identity import folder_name, identity
+from tqdm import tqdm
+
 from metasplit.config.settings import Settings
+from metasplit.config.setup import Setup, hardware_of, set_up
 from metasplit.data.episodes import EpisodeSource
-from metasplit.data.open_episodes import open_episodes
-from metasplit.data.preparation import find_root
+from metasplit.data.open_episodes import open_episodes, with_absolute_paths
 from metasplit.data.store import SPLITS
 from metasplit.files import locked, refuse_inside
-from metasplit.models.base import Model
+from metasplit.models.problem import Learned
 from metasplit.runs.board import Board
+from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
-from metasplit.runs.progress import Progress
+from metasplit.runs.progress import Progress, Validation
 from metasplit.runs.results import describe_scoring, describe_training
-from metasplit.runtime.hardware import resolve_hardware
 from metasplit.runtime.processes import Processes
-from metasplit.scoring.checks import check_splits, check_weights_fit
-from metasplit.training.engine import Engine, build_model
-from metasplit.training.loop import Loop
-from metasplit.training.method import resolve_method
-from metasplit.training.optimizer import OuterState
+from metasplit.runtime.signals import DeferredSignals
+from metasplit.scoring.checks import check_splits
+from metasplit.scoring.evaluation import Scorer, Scores, format_score
+from metasplit.training.health import Monitor, closing_warnings
+from metasplit.training.optimizer import OuterState, outer_rate
+from metasplit.training.origin import Origin, find_folder, find_twin, origin_of, refuse_unverified, starting_checkpoint
+from metasplit.training.step import Figures, MetaStep
+
+DIAGNOSED_TASKS = 40
 
 logger = logging.getLogger(__name__)
 
 
 def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> Path:
-    """Returns the folder of the finished run."""
-    method, hardware = resolve_method(settings), resolve_hardware(settings)
-    model = build_model(settings, hardware)
-    start = _starting_checkpoint(settings, model)
+    """Checks everything, finds the run's folder, and starts, resumes or skips it. Returns the folder."""
+    setup = set_up(settings)
+    setup.problem(settings.train_shape[0])  # refuses a method that does not suit the model, before the data is read
+    start = starting_checkpoint(setup)
     if episodes is None:
-        settings = _with_absolute_paths(settings)
+        settings = replace(settings, data=with_absolute_paths(settings.data))
         refuse_inside("out", settings.out, settings.data.root)
-        episodes = open_episodes(settings.data)
+        setup, episodes = replace(setup, settings=settings), open_episodes(settings.data)
     check_splits(settings, episodes, SPLITS)
-    described = identity(settings, method, episodes.fingerprint, start and start["weights"] | start["fixed"])
-    folder = RunFolder(Path(settings.out, folder_name(described)))
-    processes = Processes(hardware.device)
+    processes = Processes(setup.hardware.device)
+    origin = origin_of(setup, episodes.fingerprint, start)
+    folder = processes.from_rank_zero(find_folder(origin.identity, settings.out))
 
-    with locked(folder.lock) if processes.writes else contextlib.nullcontext():
-        if processes.any(processes.writes and folder.results.is_file()):
+    with locked(folder.lock) if processes.is_rank_zero else contextlib.nullcontext():
+        finished, begun = processes.from_rank_zero((folder.is_finished, folder.has_weights))
+        if finished or begun:
+            refuse_unverified(origin.identity, folder)
+        if finished:
             logger.info("This run is already done.")
             return folder.path
-        earlier = processes.gather(folder.load(folder.last) if processes.writes and folder.last.is_file() else None)[0]
-        engine = Engine(settings, episodes, resolve_hardware(settings, earlier) if earlier else hardware)
+        start = processes.from_rank_zero(_furthest_start(setup, origin, folder) if processes.is_rank_zero else None)
+        if isinstance(start, Resumable) and start.precision != setup.hardware.precision:
+            setup = set_up(settings, hardware_of(settings, start.precision))
         try:
-            with engine.running():
-                _train(engine, folder, described, earlier, start)
+            Trainer(setup, episodes, folder, replace(origin, start=start)).run()
         except Exception as error:
             with contextlib.suppress(OSError):
                 folder.error.write_text(f"{type(error).__name__}: {error}\n", encoding="utf-8")
@@ -59,83 +70,163 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
     return folder.path
 
 
-def _train(
-    engine: Engine,
-    folder: RunFolder,
-    described: dict[str, Any],
-    earlier: dict[str, Any] | None,
-    start: dict[str, Any] | None,
-) -> None:
-    settings, writes = engine.settings, engine.processes.writes
-    state, progress = _restore(engine, earlier, start)
-    resumed_from = progress.step
-    _announce(engine, resumed_from)
-    board, warnings = None, _early_warnings(engine, start)
-    for warning in warnings:
-        logger.warning(warning)
-    with contextlib.ExitStack() as stack:
-        if writes:
-            folder.error.unlink(missing_ok=True)
-            folder.write_config(settings)
-            folder.write(folder.description, {"identity": described, "settings": asdict(settings)})
-            board = stack.enter_context(contextlib.closing(Board(folder.path, resumed_from if earlier else None)))
-            if not earlier:
-                board.describe(described, engine.training_episodes([0]), settings.train_shape[0])
-        loop = Loop(engine, folder, board, state, progress)
-        test = loop.run()
-        if board:
-            folder.write(folder.episodes, {"val": progress.best_episodes, "test": test and test.episodes})
-            scores = {"val": progress.best, "test": test and test.summary}
-            training = describe_training(engine, loop, resumed_from, warnings)
-            folder.write(folder.results, describe_scoring(engine) | scores | training | {"identity": described})
-            if test:  # only now, or a run killed just before would log it twice
-                board.scores("test", test.summary, settings.steps)
-    engine.processes.gather(None)  # the others may now read the results
+def _furthest_start(setup: Setup, origin: Origin, folder: RunFolder) -> Checkpoint | None:
+    if folder.last.is_file():
+        return Resumable.load(folder.last)
+    if twin := find_twin(origin.identity, folder, setup.hardware.precision):
+        logger.info("Taking the weights of %s, which differs only in its test.", twin[0].path)
+        return twin[1]
+    return origin.start
 
 
-def _restore(
-    engine: Engine, earlier: dict[str, Any] | None, start: dict[str, Any] | None
-) -> tuple[OuterState, Progress]:
-    if checkpoint := earlier or start:
-        engine.model.load_fixed_state(checkpoint["fixed"])
-    if earlier:
-        tensors = {name: value.to(engine.hardware.device) for name, value in earlier["optimizer"].items()}
-        return OuterState(**tensors), Progress(**earlier["progress"])
-    return OuterState.start(engine.trainee.vector(start["weights"])) if start else engine.initial_state(), Progress()
+class Trainer:
+    def __init__(self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, origin: Origin) -> None:
+        self._setup, self._settings, self._episodes, self._folder = setup, setup.settings, episodes, folder
+        self._identity, start = origin.identity.entries, origin.start
+        self._warnings = episodes.leaks() + setup.plan.warnings() + origin.warnings
+        self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
+        self._signals = DeferredSignals()
+        if start:
+            setup.model.load_fixed_state(start.fixed)
+        self._step = MetaStep(setup, episodes, self._executor)
+        self._score = {split: Scorer(setup, episodes, self._executor, split) for split in ("val", "test")}
+        if isinstance(start, Resumable):
+            self._state = OuterState(**{key: value.to(setup.hardware.device) for key, value in start.optimizer.items()})
+            self._progress = start.progress
+        else:
+            self._state, self._progress = self._step.initial_state(start.learned if start else None), Progress()
+        self._resumed_from = self._progress.step
+        self._monitor = Monitor(self._progress.step, self._skipped_steps(), self._settings.outer.learn_head)
+        self._started = time.monotonic() - self._progress.seconds
+        self._last_log = self._progress.step, time.monotonic()
 
+    def run(self) -> None:
+        with self._setup.running(self._episodes, self._executor), contextlib.closing(self._begin()) as self._board:
+            with self._signals:
+                best = self._train()
+                diagnostics = self._diagnose(best)
+                test = self._score["test"](best.learned, self._stop_if_asked) if self._settings.eval.test else None
+            if self._processes.is_rank_zero:
+                self._write_results(best, test, diagnostics)
+        self._processes.wait_for_all()  # the others may now read the results
 
-def _starting_checkpoint(settings: Settings, model: Model) -> dict[str, Any] | None:
-    if settings.init_from is None:
-        return None
-    _, checkpoint = RunFolder(settings.init_from).load_best("init_from")
-    check_weights_fit(model, checkpoint["weights"], f"init_from={settings.init_from}")
-    return checkpoint
+    def _begin(self) -> Board:
+        settings, plan, hardware, folder = self._settings, self._setup.plan, self._setup.hardware, self._folder
+        seen = f"all {plan.n1} examples" if plan.split == "whole" else f"a {plan.n1}/{plan.n2} split"
+        logger.info(
+            f"{plan.name} on {settings.data.name} with {seen}, {settings.steps} steps of {settings.meta_batch} tasks "
+            f"({hardware.device}, {hardware.precision})"
+        )
+        if self._resumed_from:
+            logger.info("Continuing from step %d.", self._resumed_from)
+        for warning in self._warnings:
+            logger.warning(warning)
+        if not self._processes.is_rank_zero:
+            return Board(None)
+        folder.error.unlink(missing_ok=True)
+        folder.describe(settings, self._identity, self._warnings)
+        if folder.last.is_file():
+            return Board(folder.path, self._resumed_from)
+        board = Board(folder.path)
+        board.describe(self._identity, self._step.tasks([0]), settings.train_shape[0])
+        for summary in self._progress.history:  # of the run that this one goes on from
+            board.scores("val", summary, summary["step"])
+        return board
 
+    def _train(self) -> Validation:
+        """Returns the best validation."""
+        settings, progress = self._settings, self._progress
+        if progress.history and not self._folder.last.is_file():
+            self._save(best=True)  # what it inherits
+        quiet = not (self._processes.is_rank_zero and progress.step < settings.steps)
+        with tqdm(desc="train", total=settings.steps, initial=progress.step, unit="step", disable=quiet) as bar:
+            self._validate_if_due()
+            while progress.step < settings.steps:
+                self._stop_if_asked()
+                logged = (progress.step + 1) % settings.log_every == 0 or progress.step + 1 in (1, settings.steps)
+                self._state, figures = self._step(self._state, progress.step, logged)
+                progress.step += 1
+                if logged:
+                    bar.set_postfix(loss=self._log(figures)["loss"], refresh=False)
+                bar.update()
+                if not self._validate_if_due() and progress.step % settings.checkpoint_every == 0:
+                    self._save()
+        self._save(best=True)
+        assert progress.best, "the last step is always validated"
+        return progress.best
 
-def _early_warnings(engine: Engine, start: dict[str, Any] | None) -> list[str]:
-    warnings = engine.episodes.leaks() + engine.method.warnings()
-    if start and start["data_fingerprint"] != engine.episodes.fingerprint:
-        warnings.append("init_from was trained on other data or other splits, which may hold these test classes.")
-    return warnings
+    def _log(self, tensors: Figures) -> dict[str, float]:
+        """The only place, validation and checkpoints aside, where training waits for the device."""
+        settings, step, (last_step, last_time) = self._settings, self._progress.step, self._last_log
+        figures = {name: float(value) for name, value in tensors.items()}
+        self._monitor.check(figures, step, self._skipped_steps())
+        speed = (step - last_step) * settings.meta_batch / (time.monotonic() - last_time)
+        rate = outer_rate(settings.outer, step - 1, settings.steps)
+        self._board.training(figures | {"outer_rate": rate, "tasks_per_second": speed}, step)
+        self._last_log = step, time.monotonic()
+        return figures
 
+    def _validate_if_due(self) -> bool:
+        progress, step = self._progress, self._progress.step
+        scheduled = step > 0 and step % self._settings.eval.every == 0
+        if progress.is_validated or not (scheduled or step == self._settings.steps):
+            return False
+        began, learned = time.monotonic(), self._step.unpack(self._state.w0)
+        summary, episodes = self._score["val"](learned, self._stop_if_asked)
+        logger.info("step %d: val %s", step, format_score(summary))
+        self._board.scores("val", summary, step)
+        self._save(best=progress.record(Validation(summary | {"step": step}, episodes, learned), scheduled))
+        self._last_log = self._last_log[0], self._last_log[1] + time.monotonic() - began
+        return True
 
-def _with_absolute_paths(settings: Settings) -> Settings:
-    """So that `evaluate` finds the data from any folder."""
-    data = settings.data
-    root = data.root if data.name in ("glyphs", "linear") else str(find_root(data))
-    lists = data.lists and str(Path(data.lists).expanduser().resolve())
-    return replace(
-        settings, data=replace(data, root=root, lists=lists, cache=str(Path(data.cache).expanduser().resolve()))
-    )
+    def _diagnose(self, best: Validation) -> dict[str, float]:
+        """The training figures of the weights that are scored, on the tasks that followed them."""
+        steps = min(math.ceil(best.step / 4), math.ceil(DIAGNOSED_TASKS / self._settings.meta_batch))
+        parameters, values = self._step.pack(best.learned), defaultdict(list)
+        for step in range(best.step, best.step + steps):
+            self._stop_if_asked()
+            gradient, figures = self._step.gradient(parameters, step, diagnose=True)
+            for name, value in (figures | {"gradient_norm": gradient.norm()}).items():
+                if value.isfinite():
+                    values[name].append(float(value))
+        return {name: statistics.fmean(finite) for name, finite in values.items()}
 
+    def _write_results(self, best: Validation, test: Scores | None, diagnostics: dict[str, float]) -> None:
+        folder, setup, skipped = self._folder, self._setup, self._skipped_steps()
+        self._progress.seconds = time.monotonic() - self._started
+        warnings = self._warnings + closing_warnings(diagnostics, setup.plan.method.assumes_minimum, skipped)
+        results = describe_scoring(setup, self._episodes, self._executor, "test")
+        results |= {"val": best.summary, "test": test and test.summary, "warnings": warnings}
+        results |= describe_training(setup, self._progress, best.step, self._resumed_from, skipped, diagnostics)
+        folder.write(folder.episodes, {"val": best.episodes, "test": test and test.episodes})
+        folder.write(folder.results, results | {"identity": self._identity})
+        if test:  # only now, or a run killed just before would log it twice
+            self._board.scores("test", test.summary, self._settings.steps)
 
-def _announce(engine: Engine, resumed_from: int) -> None:
-    settings, method, hardware = engine.settings, engine.method, engine.hardware
-    seen = f"all {method.n1} examples" if settings.method.split == "whole" else f"a {method.n1}/{method.n2} split"
-    logger.info(
-        "%s on %s with %s, %d steps of %d tasks (%s, %s)",
-        *(settings.method.name, settings.data.name, seen, settings.steps, settings.meta_batch),
-        *(hardware.device, hardware.precision),
-    )
-    if resumed_from:
-        logger.info("Continuing from step %d.", resumed_from)
+    def _stop_if_asked(self) -> None:
+        if self._processes.any(bool(self._signals.pending)):
+            self._save()
+            self._processes.wait_for_all()  # no process leaves before the checkpoint is whole
+            logger.info(
+                "Saved step %d in %s. The same command continues from there.", self._progress.step, self._folder.path
+            )
+            self._signals.deliver()
+
+    def _save(self, best: bool = False) -> None:
+        """`last.pt`, and before it `best.pt` if that is due."""
+        if not self._processes.is_rank_zero:
+            return
+        progress = self._progress
+        if best and progress.best:
+            self._checkpoint(progress.best.step, progress.best.learned).save(self._folder.best)
+        self._board.flush()
+        progress.seconds = time.monotonic() - self._started
+        latest = self._checkpoint(progress.step, self._step.unpack(self._state.w0))
+        Resumable(**vars(latest), optimizer=self._state._asdict(), progress=progress).save(self._folder.last)
+
+    def _checkpoint(self, step: int, learned: Learned) -> Checkpoint:
+        precision, fixed = self._setup.hardware.precision, self._setup.model.fixed_state()
+        return Checkpoint(self._settings, precision, self._episodes.fingerprint, step, learned, fixed)
+
+    def _skipped_steps(self) -> int:
+        return self._progress.step - int(self._state.updates)

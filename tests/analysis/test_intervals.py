@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from metasplit.analysis.intervals import estimate
+from metasplit.intervals import estimate
 
 
 def test_both_intervals_agree_with_scipys_paired_test():

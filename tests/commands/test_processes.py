@@ -11,7 +11,7 @@ import torch
 
 import metasplit
 from metasplit.commands.sweeps import claim
-from metasplit.training.engine import Engine
+from metasplit.training.step import MetaStep
 from tests.helpers import ENVIRONMENT, REPOSITORY, arguments, results_in, scores_in
 
 TRAIN = [sys.executable, str(REPOSITORY / "scripts" / "train.py")]
@@ -79,7 +79,7 @@ def test_a_launchers_sweep_equals_a_serial_one(tiny, cli, launcher):
 
 
 def test_a_pre_empted_job_has_saved_before_submitits_handler_requeues_it(tiny, monkeypatch):
-    saved, step = [], Engine.step
+    saved, step = [], MetaStep.__call__
 
     def requeue(number, frame):
         saved.append(torch.load(next(Path("runs").glob("*/last.pt")), weights_only=True)["step"])
@@ -93,7 +93,7 @@ def test_a_pre_empted_job_has_saved_before_submitits_handler_requeues_it(tiny, m
 
     earlier = {number: signal.signal(number, requeue) for number in (signal.SIGTERM, signal.SIGUSR2)}
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Engine, "step", announce)
+        patch.setattr(MetaStep, "__call__", announce)
         metasplit.train(**tiny)
     for number, handler in earlier.items():
         signal.signal(number, handler)

@@ -111,7 +111,7 @@ def test_any_path_can_be_typed(cli, tiny):
         json.loads(Path(printed.split("file: ")[1].strip()).read_text())["test"] == results_in("2024")[run.name]["test"]
     )
     assert "steps is fixed" in cli("evaluate", f"run={run}", "steps=9", fails=True)
-    assert f"such as {run}" in cli("evaluate", "run=2024", fails=True)
+    assert f"such as {run}" in cli("train", *arguments(tiny), "init_from=2024", fails=True)
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "predict", "prepare_data", "report", "simulate", "benchmark"])

@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from metasplit.data.episodes import Batch
 from metasplit.meta import Task, adapt, rules
 from metasplit.meta.diagnostics import diagnose_inner_loop
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.base import Model
 from metasplit.models.layout import Layout
-from metasplit.training.objective import ModelObjective
+from metasplit.models.objective import ModelObjective
 from tests.helpers import relative_error
 
 
@@ -34,7 +33,7 @@ HEAD_ONLY = LAYOUT.mask(["head"]).double()
 @pytest.fixture
 def task():
     inner, outer = (
-        ModelObjective(TanhNetwork(), LAYOUT, Batch(torch.randn(2, 6, 3).double(), torch.arange(3).repeat(2, 2)))
+        ModelObjective(TanhNetwork(), LAYOUT, torch.randn(2, 6, 3).double(), torch.arange(3).repeat(2, 2))
         for _ in range(2)
     )
     return Task(inner, outer, 3.0, InnerSettings(steps=60, lr=0.3), SolverSettings(steps=24, damping=0))
@@ -56,14 +55,16 @@ def test_envelope_differentiates_the_inner_minimum(task, w0):
         weights, _ = adapt(task, start)
         return task.inner.loss(weights) + task.lam / 2 * (weights - start).square().sum(1)
 
-    assert_is_gradient(rules.envelope(task, w0).gradient, minimum, w0)
+    assert_is_gradient(rules.Envelope().gradient(task, w0).gradient, minimum, w0)
 
 
 @pytest.mark.parametrize("split", [True, False])
 @pytest.mark.parametrize("adapted", [None, HEAD_ONLY])
 def test_implicit_differentiates_the_outer_loss(task, w0, split, adapted):
     task = replace(task, outer=task.outer if split else task.inner, adapted=adapted)
-    assert_is_gradient(rules.implicit(task, w0).gradient, lambda start: task.outer.loss(adapt(task, start)[0]), w0)
+    assert_is_gradient(
+        rules.Implicit().gradient(task, w0).gradient, lambda start: task.outer.loss(adapt(task, start)[0]), w0
+    )
 
 
 @pytest.mark.parametrize("lam", [0.0, 1.0])
@@ -71,7 +72,7 @@ def test_implicit_differentiates_the_outer_loss(task, w0, split, adapted):
 @pytest.mark.parametrize("batch", [None, 4])
 def test_unrolled_differentiates_a_few_steps_and_first_order_does_not(task, w0, lam, adapted, batch):
     task = replace(task, lam=lam, adapted=adapted, loop=InnerSettings(steps=3, lr=0.4, batch=batch, safeguard=False))
-    exact, rough = rules.unrolled(task, w0), rules.first_order(task, w0)
+    exact, rough = rules.Unrolled().gradient(task, w0), rules.FirstOrder().gradient(task, w0)
     assert_is_gradient(exact.gradient, lambda start: task.outer.loss(adapt(task, start)[0]), w0)
     assert_is_gradient(rough.gradient, task.outer.loss, rough.weights)
     assert relative_error(rough.gradient, exact.gradient) > 0.05
@@ -81,7 +82,9 @@ def test_implicit_approaches_unrolled_as_the_inner_loop_converges(task, w0):
     gaps = []
     for steps in (2, 8, 60):
         short = replace(task, loop=InnerSettings(steps=steps, lr=0.3, safeguard=False))
-        gaps.append(relative_error(rules.implicit(short, w0).gradient, rules.unrolled(short, w0).gradient))
+        gaps.append(
+            relative_error(rules.Implicit().gradient(short, w0).gradient, rules.Unrolled().gradient(short, w0).gradient)
+        )
     assert gaps[0] > 5 * gaps[1] > 25 * gaps[2]
     assert gaps[2] < 1e-9
 
@@ -91,7 +94,7 @@ def test_reptile_points_back_along_plain_gradient_descent(task, w0):
     for _ in range(3):
         weights = weights - 0.2 * torch.func.grad(lambda w: task.inner.loss(w).sum())(weights)
     task = replace(task, lam=0.0, loop=InnerSettings(steps=3, lr=0.2, safeguard=False))
-    torch.testing.assert_close(rules.reptile(task, w0).gradient, w0 - weights)
+    torch.testing.assert_close(rules.Reptile().gradient(task, w0).gradient, w0 - weights)
 
 
 def test_damping_and_the_curvatures_match_dense_matrices(task, w0):
@@ -106,11 +109,13 @@ def test_damping_and_the_curvatures_match_dense_matrices(task, w0):
     still = replace(task, loop=InnerSettings(steps=1, lr=1e-14))
     outer = task.outer.loss_and_gradient(w0)[1][0]
     for name, matrix in (("hessian", hessian), ("gauss-newton", gauss_newton)):
-        outcome = rules.implicit(replace(still, solver=SolverSettings(24, 7.0, name)), w0)
+        outcome = rules.Implicit().gradient(replace(still, solver=SolverSettings(24, 7.0, name)), w0)
         expected = torch.linalg.solve(torch.eye(24) + matrix / 10, outer)
         torch.testing.assert_close(outcome.gradient[0], expected)
         assert float(outcome.metrics["distance_from_first_order"][0]) == pytest.approx(relative_error(expected, outer))
-    torch.testing.assert_close(rules.implicit(replace(still, solver=SolverSettings(0)), w0).gradient[0], outer)
+    torch.testing.assert_close(
+        rules.Implicit().gradient(replace(still, solver=SolverSettings(0)), w0).gradient[0], outer
+    )
 
 
 def test_inner_adam_matches_pytorchs_on_minibatches(task, w0):
@@ -131,7 +136,7 @@ def test_the_sgd_step_is_stable_for_any_penalty(task, w0):
 def test_the_safeguard_tames_a_rate_that_oscillates_and_the_diagnostics_tell(task, w0):
     def figures(safeguard):
         hot = replace(task, lam=0.3, loop=InnerSettings(steps=60, lr=30.0, safeguard=safeguard))
-        return diagnose_inner_loop(hot, w0, rules.envelope(hot, w0))
+        return diagnose_inner_loop(hot, w0, rules.Envelope().gradient(hot, w0))
 
     plain, guarded = figures(False), figures(True)
     assert plain["inner_rose"].sum() > 0

@@ -9,8 +9,8 @@ from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.conv4 import Conv4
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout, resize_head
+from metasplit.models.objective import ModelObjective
 from metasplit.models.plain_conv4 import plain_conv4
-from metasplit.training.objective import ModelObjective
 from tests.helpers import relative_error
 
 WAY = 3
@@ -28,7 +28,7 @@ CASES = [
 
 class Plain(ModelObjective):
     def outputs(self, weights, statistics_from=None):
-        images = self._batch.inputs.permute(0, 1, 4, 2, 3).double() / 255
+        images = self.inputs.permute(0, 1, 4, 2, 3).double() / 255
         pairs = zip(weights, images, strict=True)
         return torch.stack([torch.func.functional_call(self.network, self._layout.unflatten(w), x) for w, x in pairs])
 
@@ -42,9 +42,9 @@ def make(kernels, tasks, filters, channels, size, dtype, images=7):
     weights = 0.3 * torch.randn(tasks, len(layout.flatten(model.initial_weights(WAY, 0))), dtype=torch.float64)
     pixels = torch.randint(0, 256, (tasks, images, size, size, channels), dtype=torch.uint8)
     batch = Batch(pixels, torch.randint(0, WAY, (tasks, images)))
-    plain = Plain(model, layout, batch)
+    plain = Plain(model, layout, *batch)
     plain.network = plain_conv4(WAY, filters, channels, size).double()
-    return ModelObjective(model, layout, batch, reduced=True), plain, weights
+    return ModelObjective(model, layout, *batch, reduced=True), plain, weights
 
 
 def autograd(objective, weights):
@@ -68,7 +68,7 @@ def test_outputs_gradients_and_curvature_products_agree(case):
 @pytest.mark.parametrize("kernels", ["portable", "native"])
 def test_flat_backgrounds_whose_windows_tie_give_the_same_gradient(kernels):
     fast, plain, weights = make(kernels, 1, 16, 3, 32, torch.float64)
-    fast._batch.inputs[:, :, :20] = 255
+    fast.inputs[:, :, :20] = 255
     assert relative_error(fast.loss_and_gradient(weights)[1], autograd(plain, weights)) < 1e-10
 
 
@@ -101,7 +101,7 @@ def test_inductive_queries_use_the_supports_statistics_and_ignore_each_other(ker
     assert relative_error(queries.outputs(weights)[:, :2], queries.window(0, 2).outputs(weights)) > 0.01
 
     plain.network.load_state_dict(fast._layout.unflatten(weights[0]))
-    x = fast._batch.inputs[0].permute(0, 3, 1, 2).double() / 255
+    x = fast.inputs[0].permute(0, 3, 1, 2).double() / 255
     for layer in plain.network:
         if isinstance(layer, torch.nn.BatchNorm2d):
             variance, mean = torch.var_mean(x[:6].detach(), (0, 2, 3), correction=0)

@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import pytest
 import torch
 
@@ -5,7 +8,7 @@ import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
 from metasplit.config.composition import CONFIGS
-from tests.helpers import engine_of, relative_error, weights_of
+from tests.helpers import relative_error, weights_of, workload_of
 
 OWN = {"model._target_": "tests.own_code.Net", "model.head": "fc"}
 
@@ -13,7 +16,7 @@ OWN = {"model._target_": "tests.own_code.Net", "model.head": "fc"}
 @pytest.mark.parametrize("method", sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml")))
 def test_an_own_module_trains_with_every_method(tiny, method):
     settings = tiny | OWN | {"method": method, "steps": 2}
-    assert not torch.equal(weights_of(metasplit.train(**settings)), engine_of(settings).initial_state().w0)
+    assert not torch.equal(weights_of(metasplit.train(**settings)), workload_of(settings).step.initial_state().w0)
 
 
 @pytest.mark.parametrize("chunk", [1, 2])
@@ -21,17 +24,17 @@ def test_an_own_module_trains_with_every_method(tiny, method):
 def test_the_plain_conv4_as_an_own_module_equals_the_built_in_one(tiny, chunk, batch_norm):
     settings = tiny | {"method": "train-val", "precision": "float64", "eval.batch_norm": batch_norm}
     own = {"model._target_": "metasplit.models.plain_conv4.plain_conv4", "model.head": "head", "compute.chunk": chunk}
-    built_in, wrapped = engine_of(settings), engine_of(settings | own | {"model.args": {"filters": 16, "size": 16}})
+    built_in, wrapped = workload_of(settings), workload_of(settings | own | {"model.args": {"filters": 16, "size": 16}})
     w0 = generic_weights(built_in)
-    assert relative_error(wrapped.meta_gradient(w0, 0)[0], built_in.meta_gradient(w0, 0)[0]) < 1e-9
-    assert wrapped.score(w0, "test", range(3))["loss"] == pytest.approx(built_in.score(w0, "test", range(3))["loss"])
+    assert relative_error(wrapped.step.gradient(w0, 0)[0], built_in.step.gradient(w0, 0)[0]) < 1e-9
+    assert wrapped.test.score(w0, range(3))["loss"] == pytest.approx(built_in.test.score(w0, range(3))["loss"])
 
 
 def test_frozen_weights_stay_and_are_stored_and_shared_ones_learn(tiny):
     settings = (
         tiny | OWN | {"method": "train-val", "model.adapt": [], "model.shared": ["neck"], "model.batch_norm": "frozen"}
     )
-    run, fresh = metasplit.train(**settings), engine_of(settings).model
+    run, fresh = metasplit.train(**settings), workload_of(settings).setup.model
     saved = torch.load(run.path / "best.pt", weights_only=True)
     assert {name.split(".")[0] for name in saved["weights"]} == {"neck", "fc"}
     assert {"body.0.weight", "neck.2.running_mean"} <= set(saved["fixed"])
@@ -55,12 +58,14 @@ def test_resnet18_trains_its_last_block_and_head_only(tiny):
     assert trained["fc.weight"].shape == (3, 512) and trained["fc.weight"].any()
 
 
-def test_editing_the_modules_source_starts_another_run(tiny, tmp_path, caplog):
+def test_editing_the_modules_source_starts_another_run_once_it_is_loaded(tiny, tmp_path, caplog):
     source = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(768, 2))\n"
     (tmp_path / "edited_net.py").write_text(source)
     settings = tiny | {"model._target_": "edited_net.net", "model.head": "1", "steps": 0}
     first = metasplit.train(**settings)
     (tmp_path / "edited_net.py").write_text(source.replace("nn.Flatten()", "nn.Flatten(1)"))
+    assert metasplit.train(**settings).path == first.path and "edited after it was imported" in caplog.text
+    importlib.reload(sys.modules["edited_net"])
     assert metasplit.train(**settings).path != first.path
     metasplit.evaluate(first)
     assert "has changed since" in caplog.text
@@ -73,8 +78,8 @@ def test_attention_is_differentiated_twice(tiny, chunk):
 
 
 def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):
-    engine = engine_of(tiny | OWN | {"model._target_": "tests.own_code.FunctionalNorm", "precision": "float64"})
-    examples, weights = engine.trainee.objective(engine.training_episodes([0])), generic_weights(engine)[None]
+    workload = workload_of(tiny | OWN | {"model._target_": "tests.own_code.FunctionalNorm", "precision": "float64"})
+    examples, weights = workload.setup.problem(3).objective(*workload.step.tasks([0])), generic_weights(workload)[None]
     together, alone = (examples.window(9, count).outputs(weights, examples.window(0, 9)) for count in (5, 1))
     torch.testing.assert_close(together[:, :1], alone)
 

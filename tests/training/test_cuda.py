@@ -7,7 +7,7 @@ import metasplit
 from metasplit.benchmark.contenders import disagreement, generic_weights
 from metasplit.data import image_episodes
 from metasplit.runtime.graphs import CheckedReplay
-from tests.helpers import engine_of, relative_error
+from tests.helpers import relative_error, workload_of
 
 pytestmark = pytest.mark.cuda
 GPU = {"device": "cuda", "meta_batch": 5, "inner.batch": None}
@@ -17,31 +17,33 @@ METHODS = ["train-train", "train-val", "cross-val", "maml", "anil"]
 @pytest.mark.parametrize("method", ["train-train", "train-val"])
 @pytest.mark.parametrize("chunk", [1, 2, 8])
 def test_meta_gradients_equal_the_plain_loops(tiny, method, chunk):
-    engine = engine_of(tiny | GPU | {"method": method, "precision": "float64", "compute.chunk": chunk, "data.size": 19})
-    with engine.running():
-        assert max(disagreement(engine).values()) < 1e-8
+    workload = workload_of(
+        tiny | GPU | {"method": method, "precision": "float64", "compute.chunk": chunk, "data.size": 19}
+    )
+    with workload.running():
+        assert max(disagreement(workload).values()) < 1e-8
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_graph_is_trusted_and_follows_the_cpu(tiny, method):
     settings = tiny | GPU | {"method": method, "precision": "float64"}
-    gpu, cpu = engine_of(settings), engine_of(settings | {"device": "cpu"})
+    gpu, cpu = workload_of(settings), workload_of(settings | {"device": "cpu"})
     with gpu.running():
         for step in range(4):
             w0 = generic_weights(cpu) * (1 + step / 10)
-            assert relative_error(gpu.meta_gradient(w0.cuda(), step)[0], cpu.meta_gradient(w0, step)[0]) < 1e-8
+            assert relative_error(gpu.step.gradient(w0.cuda(), step)[0], cpu.step.gradient(w0, step)[0]) < 1e-8
         assert gpu.executor.graph_states() == ["trusted"]
 
 
 def test_a_step_never_waits_for_the_gpu(tiny):
-    engine = engine_of(tiny | GPU | {"method": "train-val", "steps": 10})
-    with engine.running():
-        state = engine.initial_state()
+    workload = workload_of(tiny | GPU | {"method": "train-val", "steps": 10})
+    with workload.running():
+        state = workload.step.initial_state()
         for step in range(3):
-            state, _ = engine.step(state, step)
+            state, _ = workload.step(state, step)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            state, _ = engine.step(state, 3)
+            state, _ = workload.step(state, 3)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert state.updates == 4
@@ -50,11 +52,11 @@ def test_a_step_never_waits_for_the_gpu(tiny):
 @pytest.mark.parametrize("share", [0.0, 0.3])
 def test_resident_and_streamed_stores_give_the_cpus_episodes(tiny, monkeypatch, share):
     monkeypatch.setattr(image_episodes, "RESIDENT_SHARE", share)
-    engine = engine_of(tiny | GPU | {"data.augment": True, "data.rotations": True})
-    expected = engine.training_episodes(range(4)).inputs
-    with engine.running():
-        assert (engine.episodes._resident is not None) == bool(share)
-        assert torch.equal(engine.training_episodes(range(4)).inputs.cpu(), expected)
+    workload = workload_of(tiny | GPU | {"data.augment": True, "data.rotations": True})
+    expected = workload.step.tasks(range(4)).inputs
+    with workload.running():
+        assert (workload.episodes._resident is not None) == bool(share)
+        assert torch.equal(workload.step.tasks(range(4)).inputs.cpu(), expected)
 
 
 @pytest.mark.parametrize(

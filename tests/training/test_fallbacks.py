@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
 from metasplit.runtime.executor import Executor
@@ -41,7 +40,7 @@ def results_with_room_for(tasks):
             raise torch.OutOfMemoryError
         return {"seen": inputs}
 
-    executor = Executor(Settings(compute=ComputeSettings(chunk=8, workers=1)), torch.device("cpu"))
+    executor = Executor(ComputeSettings(chunk=8, workers=1), torch.device("cpu"))
     chunks = executor.map(function, None, lambda indices: Batch(torch.tensor(indices), None), range(7))
     return [chunk["seen"].tolist() for chunk in chunks]
 

@@ -12,9 +12,11 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 import metasplit
 from metasplit import MetasplitError
 from metasplit.meta import rules
+from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
-from metasplit.training.engine import Engine
-from tests.helpers import engine_of, make_pictures, weights_of, write_split_folders
+from metasplit.scoring.evaluation import Scorer
+from metasplit.training.step import MetaStep
+from tests.helpers import make_pictures, weights_of, workload_of, write_split_folders
 
 LONGER = {"method": "train-val", "steps": 9, "checkpoint_every": 2, "eval.every": 3, "log_every": 1}
 UNTIMED = ("val", "test", "val_history", "diagnostics", "best_step")
@@ -67,11 +69,11 @@ def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny)
 @pytest.mark.parametrize(
     ("owner", "name", "number", "resumed"),
     [
-        (Engine, "step", 1, 0),
-        (Engine, "step", 5, 4),
-        (Engine, "score", 1, 4),  # in the second validation
-        (Engine, "score", 3, 9),  # in the test
-        (RunFolder, "save", 2, 2),  # between best.pt and last.pt
+        (MetaStep, "__call__", 1, 0),
+        (MetaStep, "__call__", 5, 4),
+        (Scorer, "score", 1, 4),  # in the second validation
+        (Scorer, "score", 3, 9),  # in the test
+        (Checkpoint, "save", 2, 2),  # between best.pt and last.pt
         (RunFolder, "write", 2, 9),  # just before results.json
     ],
 )
@@ -93,7 +95,7 @@ def test_a_killed_run_ends_exactly_like_an_uninterrupted_one(tiny, monkeypatch, 
 def test_a_signal_saves_the_current_step_and_stops(tiny, monkeypatch, number, raised):
     settings = tiny | {"steps": 9}
     with monkeypatch.context() as patch, pytest.raises(raised):
-        before_call(patch, Engine, "step", 4, lambda: os.kill(os.getpid(), number))
+        before_call(patch, MetaStep, "__call__", 4, lambda: os.kill(os.getpid(), number))
         metasplit.train(**settings)
     assert metasplit.train(**settings).results["resumed_from_step"] == 5
 
@@ -103,7 +105,7 @@ def test_a_failed_write_keeps_the_earlier_checkpoint(tiny, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(MetasplitError, match=r"last\.pt: No space"):
-        engine_of(tiny)
+        workload_of(tiny)
         before_call(patch, os, "fsync", 3, full)
         metasplit.train(**tiny, checkpoint_every=1)
     assert metasplit.train(**tiny).results["resumed_from_step"] == 1
@@ -173,10 +175,10 @@ def test_a_non_finite_gradient_is_skipped_and_reported(tiny, monkeypatch):
     calls = iter(range(100))
 
     def sometimes_nan(task, w0):
-        outcome = rules.envelope(task, w0)
+        outcome = rules.Envelope().gradient(task, w0)
         return outcome if next(calls) != 3 else rules.Outcome(outcome.gradient * torch.nan, outcome.weights)
 
-    monkeypatch.setitem(rules.RULES, "envelope", rules.Rule(sometimes_nan))
+    monkeypatch.setitem(rules.RULES, "envelope", sometimes_nan)
     run = metasplit.train(**tiny)
     assert run.results["skipped_steps"] == 1
     assert "not finite" in " ".join(run.results["warnings"])

@@ -6,18 +6,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights, peers
+from metasplit.benchmark.workload import Workload
 from metasplit.config.composition import CONFIGS, compose
 from metasplit.config.settings import OuterSettings
+from metasplit.config.setup import hardware_of, plan_of, set_up
 from metasplit.data.open_episodes import open_episodes
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.objective import ModelObjective
 from metasplit.runtime import hardware
-from metasplit.scoring.evaluation import evaluate_split
-from metasplit.training.engine import Engine
-from metasplit.training.method import resolve_method
-from metasplit.training.objective import ModelObjective
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
-from tests.helpers import engine_of, relative_error
+from tests.helpers import relative_error, workload_of
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
 EXACT = {"precision": "float64", "meta_batch": 5, "inner.batch": None, "inner.steps": 3, "data.size": 19}
@@ -27,37 +26,37 @@ EXACT |= {"outer.learn_head": True}
 @pytest.mark.parametrize("method", ["train-train", "train-val"])
 @pytest.mark.parametrize(("kernels", "chunk"), [("native", 1), ("portable", 1), ("portable", 2), ("portable", 7)])
 def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, chunk):
-    engine = engine_of(tiny | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
-    assert max(disagreement(engine).values()) < 1e-9
-    w0, episodes = generic_weights(engine), engine.episodes.draw("test", 0, range(3), engine.evaluation_shape("test"))
-    assert engine.score(w0, "test", range(3))["loss"] == pytest.approx(
-        peers(engine, w0)[PLAIN].test_losses(episodes), 1e-9
+    workload = workload_of(tiny | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
+    assert max(disagreement(workload).values()) < 1e-9
+    w0, episodes = generic_weights(workload), workload.episodes.draw("test", 0, range(3), workload.test.shape)
+    assert workload.test.score(w0, range(3))["loss"] == pytest.approx(
+        peers(workload, w0)[PLAIN].test_losses(episodes), 1e-9
     )
 
 
 def test_a_head_that_is_not_learned_is_left_out_of_both(tiny):
-    assert max(disagreement(engine_of(tiny | EXACT | {"outer.learn_head": False})).values()) < 1e-9
+    assert max(disagreement(workload_of(tiny | EXACT | {"outer.learn_head": False})).values()) < 1e-9
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_kernels_agree_for_every_method_with_negative_scales(tiny, method):
     settings = tiny | EXACT | {"method": method, "meta_batch": 2, "inner.batch": 4}
-    native, portable = engine_of(settings), engine_of(settings | {"compute.chunk": 2})
+    native, portable = workload_of(settings), workload_of(settings | {"compute.chunk": 2})
     assert (native.hardware.kernels, portable.hardware.kernels) == ("native", "portable")
     w0 = 0.3 * torch.randn_like(generic_weights(native))
-    assert relative_error(native.meta_gradient(w0, 0)[0], portable.meta_gradient(w0, 0)[0]) < 1e-9
+    assert relative_error(native.step.gradient(w0, 0)[0], portable.step.gradient(w0, 0)[0]) < 1e-9
 
 
 @pytest.mark.parametrize("method", ["anil", "fomaml", "train-val"])
 @pytest.mark.parametrize(("batch", "chunk"), [(None, 1), (4, 2)])
 def test_running_the_body_once_changes_nothing_where_only_the_head_adapts(tiny, monkeypatch, method, batch, chunk):
     settings = {"method": method, "method.adapt": "head", "lam": 0.3, "inner.batch": batch, "compute.chunk": chunk}
-    engine = engine_of(tiny | EXACT | settings | {"meta_batch": 2})
-    w0 = generic_weights(engine)
-    fast = engine.meta_gradient(w0, 0)[0], engine.score(w0, "test", range(2))["loss"]
+    workload = workload_of(tiny | EXACT | settings | {"meta_batch": 2})
+    w0 = generic_weights(workload)
+    fast = workload.step.gradient(w0, 0)[0], workload.test.score(w0, range(2))["loss"]
     monkeypatch.setattr(ModelObjective, "of_head", lambda self, w0: self)
-    assert relative_error(fast[0], engine.meta_gradient(w0, 0)[0]) < 1e-9
-    assert fast[1] == pytest.approx(engine.score(w0, "test", range(2))["loss"], 1e-9)
+    assert relative_error(fast[0], workload.step.gradient(w0, 0)[0]) < 1e-9
+    assert fast[1] == pytest.approx(workload.test.score(w0, range(2))["loss"], 1e-9)
 
 
 def test_anil_runs_the_body_as_often_at_ten_inner_steps_as_at_one(tiny, monkeypatch):
@@ -65,9 +64,9 @@ def test_anil_runs_the_body_as_often_at_ten_inner_steps_as_at_one(tiny, monkeypa
     monkeypatch.setattr(PortableKernels, "conv", lambda *arguments: calls.append(1) or convolve(*arguments))
 
     def convolutions(method, steps):
-        engine = engine_of(tiny | {"method": method, "inner.steps": steps, "compute.kernels": "portable"})
+        workload = workload_of(tiny | {"method": method, "inner.steps": steps, "compute.kernels": "portable"})
         calls.clear()
-        engine.meta_gradient(generic_weights(engine), 0)
+        workload.step.gradient(generic_weights(workload), 0)
         return len(calls)
 
     assert convolutions("anil", 10) == convolutions("anil", 1) > 0
@@ -75,9 +74,9 @@ def test_anil_runs_the_body_as_often_at_ten_inner_steps_as_at_one(tiny, monkeypa
 
 
 def test_the_number_of_cores_changes_no_bit(tiny):
-    one, three = (engine_of(tiny | {"method": "train-val", "meta_batch": 5, "compute.workers": n}) for n in (1, 3))
+    one, three = (workload_of(tiny | {"method": "train-val", "meta_batch": 5, "compute.workers": n}) for n in (1, 3))
     with one.running(), three.running():
-        assert torch.equal(*(engine.meta_gradient(generic_weights(one), 0)[0] for engine in (one, three)))
+        assert torch.equal(*(workload.step.gradient(generic_weights(one), 0)[0] for workload in (one, three)))
 
 
 @pytest.mark.parametrize(
@@ -92,14 +91,11 @@ def test_the_number_of_cores_changes_no_bit(tiny):
 def test_a_meta_step_reads_nothing_back(tiny, change):
     """Tensors on the meta device have no values, so any read-back or branch on data raises."""
     settings = compose(tiny | {"compute.chunk": 2, "inner.batch": None} | change)
-    engine = Engine(
-        settings, open_episodes(settings.data), hardware.Hardware(torch.device("meta"), "float32", "portable")
-    )
-    engine.episodes.move_to(engine.hardware.device)
-    state, figures = engine.step(engine.initial_state(), 0, diagnose=True)
-    scores = engine.examinees["val"].score(
-        state.w0, *engine.episodes.draw("val", 0, [0, 1], engine.evaluation_shape("val"))
-    )
+    setup = set_up(settings, hardware.Hardware(torch.device("meta"), "float32", "portable"))
+    workload = Workload(setup, open_episodes(settings.data))
+    workload.episodes.move_to(workload.hardware.device)
+    state, figures = workload.step(workload.step.initial_state(), 0, diagnose=True)
+    scores = workload.test.score_tasks(state.w0, *workload.episodes.draw("test", 0, [0, 1], workload.test.shape))
     assert all(value.is_meta for value in (*state, *figures.values(), *scores.values()))
     with pytest.raises(RuntimeError):
         float(figures["loss"])
@@ -121,9 +117,9 @@ class PeakBytes(TorchDispatchMode):
 
 
 def peak_bytes(settings, work):
-    engine = engine_of(settings | {"compute.workers": 1, "compute.kernels": "portable", "meta_batch": 1})
+    workload = workload_of(settings | {"compute.workers": 1, "compute.kernels": "portable", "meta_batch": 1})
     with PeakBytes() as memory:
-        work(engine)
+        work(workload)
     return memory.peak
 
 
@@ -131,7 +127,8 @@ def peak_bytes(settings, work):
 def test_memory_does_not_grow_with_inner_steps_unless_they_are_unrolled(tiny, method, flat):
     few, many = (
         peak_bytes(
-            tiny | {"method": method, "inner.steps": steps}, lambda engine: engine.step(engine.initial_state(), 0)
+            tiny | {"method": method, "inner.steps": steps},
+            lambda workload: workload.step(workload.step.initial_state(), 0),
         )
         for steps in (5, 100 if flat else 10)
     )
@@ -140,7 +137,7 @@ def test_memory_does_not_grow_with_inner_steps_unless_they_are_unrolled(tiny, me
 
 def test_memory_does_not_grow_with_test_episodes(tiny):
     few, many = (
-        peak_bytes(tiny | {"eval.episodes": count}, lambda e: evaluate_split(e, e.model.initial_weights(3, 0), "test"))
+        peak_bytes(tiny | {"eval.episodes": count}, lambda e: e.test(e.step.unpack(generic_weights(e))))
         for count in (4, 40)
     )
     assert many <= 1.01 * few
@@ -170,36 +167,29 @@ def test_schedules():
     assert rates == {"linear": pytest.approx([3, 2, 1]), "cosine": pytest.approx([3, 2.25, 0.75]), "constant": [3] * 3}
 
 
-@pytest.mark.parametrize(
-    ("flags", "kernels", "expected"),
-    [("avx2", "portable", "float32"), ("avx512_bf16", "portable", "bfloat16"), ("amx_bf16", "auto", "float32")],
-)
-def test_auto_precision_and_that_a_resumed_run_keeps_it(tiny, monkeypatch, flags, kernels, expected):
-    monkeypatch.setattr(hardware, "_cpu_info", lambda: f"flags: {flags}")
-    settings = compose(tiny | {"data.size": 84, "compute.kernels": kernels})
-    assert hardware.resolve_hardware(settings).precision == expected
-    for earlier in ("float32", "bfloat16"):
-        assert hardware.resolve_hardware(settings, {"precision": earlier}).precision == earlier
+@pytest.mark.parametrize("change", [{}, {"compute.kernels": "portable"}, {"compute.chunk": 2}, {"model.filters": 5}])
+def test_auto_precision_is_float32_wherever_it_runs_and_an_old_run_keeps_its_own(tiny, monkeypatch, change):
+    monkeypatch.setattr(hardware, "_cpu_info", lambda: "flags: avx512_bf16 amx_bf16")
+    settings = compose(tiny | {"data.size": 84} | change)
+    assert hardware_of(settings).precision == "float32"
+    assert hardware_of(settings, "bfloat16").precision == "bfloat16"
 
 
 def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     settings = tiny | {"model.filters": 112}
-    assert hardware.resolve_hardware(compose(settings)).kernels == "portable"
+    assert hardware_of(compose(settings)).kernels == "portable"
     assert "no-such-compiler" in caplog.text
     with pytest.raises(MetasplitError, match="no-such-compiler"):
-        hardware.resolve_hardware(compose(settings | {"compute.kernels": "native"}))
+        hardware_of(compose(settings | {"compute.kernels": "native"}))
 
 
 @pytest.mark.parametrize("data", sorted(path.parent.name for path in CONFIGS.glob("tuned/*/train-train.yaml")))
 @pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
 def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
-    method = resolve_method(compose({"data": data, "way": way, "shot": shot}))
+    method = plan_of(compose({"data": data, "way": way, "shot": shot}))
     assert (method.loop.batch, method.warnings()) == (batch, [])
-    assert (
-        "only 15 of"
-        in resolve_method(compose({"data": data, "way": way, "shot": shot, "inner.batch": 5})).warnings()[0]
-    )
+    assert "only 15 of" in plan_of(compose({"data": data, "way": way, "shot": shot, "inner.batch": 5})).warnings()[0]
     assert compose({"data": data, "method": {"name": "own", "rule": "implicit"}}).inner.batch is None
 
 
@@ -213,14 +203,16 @@ def test_data_sets_without_their_own_tuning_have_the_defaults_of_mini_imagenet(d
 
 def test_the_distance_from_first_order_is_that_of_the_applied_gradient(tiny):
     settings = tiny | {"method": "train-val", "meta_batch": 1, "precision": "float64", "outer.learn_head": False}
-    engine = engine_of(settings)
-    w0 = engine.initial_state().w0
-    gradient, figures = engine.meta_gradient(w0, 0, diagnose=True)
-    first_order, _ = engine_of(settings | {"cg.steps": 0}).meta_gradient(w0, 0)
-    assert not engine.trainee.layout.unflatten(gradient)["head.weight"].any()
+    workload = workload_of(settings)
+    w0 = workload.step.initial_state().w0
+    gradient, figures = workload.step.gradient(w0, 0, diagnose=True)
+    first_order, _ = workload_of(settings | {"cg.steps": 0}).step.gradient(w0, 0)
+    assert not workload.step.unpack(gradient).weights["head.weight"].any()
     assert float(figures["distance_from_first_order"]) == pytest.approx(relative_error(gradient, first_order))
 
 
 def test_all_methods_see_the_same_episodes_and_a_pool_cycles(tiny):
-    first, second = (engine_of(tiny | {"method": method, "train_tasks": 3}) for method in ("train-train", "train-val"))
-    assert torch.equal(first.training_episodes([0, 1, 2]).inputs, second.training_episodes([3, 4, 5]).inputs)
+    first, second = (
+        workload_of(tiny | {"method": method, "train_tasks": 3}) for method in ("train-train", "train-val")
+    )
+    assert torch.equal(first.step.tasks([0, 1, 2]).inputs, second.step.tasks([3, 4, 5]).inputs)

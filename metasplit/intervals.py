@@ -1,10 +1,11 @@
-"""95% intervals over episodes and over seeds. They answer different questions; a verdict needs both."""
+"""Every 95% interval. Those over episodes and over seeds answer different questions; a verdict needs both."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 
 class Estimate(NamedTuple):
@@ -38,12 +39,25 @@ def _crossed_half_width(scores: np.ndarray) -> float:
     seeds, episodes = scores.shape
     residual = (scores - scores.mean(1, keepdims=True)).var(0, ddof=1).sum() / (episodes - 1)
     episode_effect = max(0.0, scores.mean(0).var(ddof=1) - residual / seeds)
-    return math.hypot(
-        half_width(scores.mean(1)) or 0, stdtrit(episodes - 1, 0.975) * math.sqrt(episode_effect / episodes)
-    )
+    return math.hypot(half_width(scores.mean(1)) or 0, _student(episodes) * math.sqrt(episode_effect / episodes))
 
 
 def half_width(samples: np.ndarray) -> float | None:
     """Student's t."""
-    count = len(samples)
-    return float(stdtrit(count - 1, 0.975) * samples.std(ddof=1) / math.sqrt(count)) if count > 1 else None
+    return float(half_widths(samples)) if len(samples) > 1 else None
+
+
+def half_widths(samples: np.ndarray) -> np.ndarray:
+    """The same along the first axis, for two samples or more."""
+    return _student(len(samples)) * samples.std(axis=0, ddof=1) / math.sqrt(len(samples))
+
+
+def normal_half_width(samples: Sequence[float]) -> float | None:
+    """1.96 standard errors, which is how the literature reports a score over episodes."""
+    return 1.96 * statistics.stdev(samples) / math.sqrt(len(samples)) if len(samples) > 1 else None
+
+
+def _student(samples: int) -> float:
+    from scipy.special import stdtrit  # training does without SciPy, which is slow to import
+
+    return float(stdtrit(samples - 1, 0.975))

@@ -1,0 +1,117 @@
+"""Puts a model in the terms that a method works in: one vector of parameters, and `Task`s."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from metasplit.errors import MetasplitError
+from metasplit.meta.plan import Plan
+from metasplit.meta.task import Outcome, Task
+from metasplit.models.base import Model, Weights
+from metasplit.models.layout import Layout, resize_head
+from metasplit.models.objective import ModelObjective
+
+
+class Learned(NamedTuple):
+    """What the outer loop learns, by name."""
+
+    weights: Weights
+    state: Weights
+    """The method's own."""
+
+
+class Problem:
+    """For tasks of `way` classes. Its parameters are one vector: w0, and then the method's state, if it has any."""
+
+    def __init__(
+        self, model: Model, plan: Plan, way: int, device: torch.device, dtype: torch.dtype, learn_head: bool = True
+    ) -> None:
+        """`dtype` is that of the activations."""
+        self.plan, self._model, self._way, self._device = plan, model, way, device
+        self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
+        template = model.initial_weights(way, 0)
+        self.layout = Layout(template)
+        self._state_layout = Layout(self._initial_state(self._flatten(template), 0))
+        adapted = model.head if plan.head_only else set(template) - set(model.shared)
+        # Labels are dealt afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
+        learned = set(template) - set(() if learn_head else model.head)
+        self._adapted, self._learned = (
+            None if mask is None else mask.to(device, self._dtype)
+            for mask in (self.layout.mask(adapted), self.layout.mask(learned))
+        )
+        if plan.head_only and not model.head:
+            raise MetasplitError("This model has no separate head. Set method.adapt=all, or use method=maml.")
+        if not plan.method.uses_outer_loss and (plan.head_only or model.shared):
+            raise MetasplitError(
+                f"method={plan.name} gives no gradient to weights that do not adapt. "
+                "Use method.adapt=all and no model.shared."
+            )
+
+    def pack(self, learned: Learned, seed: int = 0) -> Tensor:
+        """The parameters, from a head of any size. State that `learned` lacks starts afresh, from `seed`."""
+        w0 = self._flatten(learned.weights)
+        state, source = self._initial_state(w0, seed), Layout(learned.weights)
+        for name in state.keys() & learned.state.keys():
+            value = learned.state[name].to(w0)
+            if state[name].shape == w0.shape and value.shape == (source.size,):
+                value = self._flatten(source.unflatten(value))
+            if value.shape != state[name].shape:
+                raise MetasplitError(
+                    f"The state {name!r} of method={self.plan.name} was learned with shape {tuple(value.shape)}, and "
+                    f"now needs {tuple(state[name].shape)}. Use the way and the method.args that it was trained with."
+                )
+            state[name] = value
+        return torch.cat([w0, *(value.flatten() for value in state.values())])
+
+    def unpack(self, parameters: Tensor) -> Learned:
+        w0, state = self._divide(parameters)
+        return Learned(self.layout.unflatten(w0), state)
+
+    def objective(self, inputs: Tensor, targets: Tensor, importance: Tensor | None = None) -> ModelObjective:
+        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, importance)
+
+    def task(
+        self, parameters: Tensor, inner: ModelObjective, outer: ModelObjective, testing: bool = False
+    ) -> tuple[Task, Tensor]:
+        """What a method receives: the task, and w0 for each of its tasks."""
+        plan, (w0, state) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
+        loop = plan.test_loop if testing else plan.loop
+        return Task(inner, outer, plan.lam, loop, plan.solver, self._adapted, self._learned, plan.head_only, state), w0
+
+    def gradient_of(self, outcome: Outcome) -> Tensor:
+        """Each task's gradient for the parameters."""
+        if not isinstance(outcome, Outcome) or outcome.gradient.shape[1:] != (self.layout.size,):
+            raise MetasplitError(f"method={self.plan.name} must return an Outcome whose gradient is shaped like w0.")
+        gradient = outcome.gradient if self._learned is None else outcome.gradient * self._learned
+        if outcome.state_gradients.keys() != self._state_layout.shapes.keys():
+            raise MetasplitError(
+                f"method={self.plan.name} has the state {list(self._state_layout.shapes)}, but returns gradients for "
+                f"{list(outcome.state_gradients)}. Give Outcome.state_gradients one for each."
+            )
+        if not outcome.state_gradients:
+            return gradient
+        return torch.cat([gradient, self._state_layout.flatten(outcome.state_gradients, len(gradient))], dim=1)
+
+    def adapt(self, parameters: Tensor, support: ModelObjective) -> Tensor:
+        """Each task's weights after the method's test-time adaptation. It never sees the queries."""
+        task, w0 = self.task(parameters, support, support, testing=True)
+        weights = self.plan.method.adapt(task, w0)
+        if not isinstance(weights, Tensor) or weights.shape != w0.shape:
+            raise MetasplitError(f"`adapt` of method={self.plan.name} must return one tensor, shaped like w0.")
+        return weights.detach()
+
+    def _divide(self, parameters: Tensor) -> tuple[Tensor, Weights]:
+        if not self._state_layout.shapes:
+            return parameters, {}
+        return parameters[..., : self.layout.size], self._state_layout.unflatten(parameters[..., self.layout.size :])
+
+    def _flatten(self, weights: Weights) -> Tensor:
+        placed = {name: value.to(self._device, self._dtype) for name, value in weights.items()}
+        return self.layout.flatten(resize_head(placed, self._model.head, self._way))
+
+    def _initial_state(self, w0: Tensor, seed: int) -> Weights:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            state = self.plan.method.initial_state(w0.clone())
+        return {name: torch.as_tensor(value, dtype=w0.dtype).detach().to(w0.device) for name, value in state.items()}

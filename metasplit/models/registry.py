@@ -1,0 +1,57 @@
+"""Every model that `model=` can name."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from metasplit.errors import MetasplitError
+from metasplit.models.base import Model
+from metasplit.models.conv4 import Conv4, conv4_kernels
+from metasplit.models.custom import CustomModel
+from metasplit.models.linear import Linear
+from metasplit.models.plain_conv4 import BLOCKS
+from metasplit.models.settings import ModelSettings
+
+
+class Context(NamedTuple):
+    """What a model must know of the data and the hardware."""
+
+    channels: int
+    size: int
+    dim: int
+    """Of an input that is not an image."""
+    seed: int
+    device: torch.device
+    dtype: torch.dtype
+    """Of the activations."""
+    kernels: str
+
+
+def _conv4(settings: ModelSettings, context: Context) -> Model:
+    if settings != ModelSettings(filters=settings.filters):
+        raise MetasplitError("model=conv4 takes model.filters only. The other model keys need model._target_.")
+    if context.size < 2**BLOCKS:
+        raise MetasplitError(
+            f"data.size={context.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
+        )
+    kernels = conv4_kernels(context.kernels, settings.filters, context.channels, context.dtype)
+    return Conv4(settings.filters, context.channels, context.size, context.dtype, kernels)
+
+
+def _linear(settings: ModelSettings, context: Context) -> Model:
+    return Linear(context.dim, context.dtype)
+
+
+MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {"conv4": _conv4, "linear": _linear}
+
+
+def build_model(settings: ModelSettings, context: Context) -> Model:
+    if settings._target_ is not None:
+        return CustomModel(settings, context.channels, context.size, context.seed, context.dtype, context.device)
+    if settings.name not in MODELS:
+        raise MetasplitError(
+            f"model={settings.name} needs model._target_, the dotted path of a class or function that gives an "
+            "nn.Module."
+        )
+    return MODELS[settings.name](settings, context)

@@ -1,0 +1,95 @@
+"""Adapts a run's weights to a few labelled images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metasplit.errors import MetasplitError
+from metasplit.runs.folder import RunFolder
+from metasplit.runtime.hardware import numerics
+from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
+
+
+class Adapter:
+    """Its images run from 0 to 255, as (images, rows, columns, channels). Each class weighs the same."""
+
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
+        run = Reopened(folder)
+        self.data = run.checkpoint.settings.data
+        if not self.data.has_classes:
+            raise MetasplitError(
+                f"{folder.path} was trained on data={self.data.name}, which has no images. Give a run on images."
+            )
+        self._setup, self._learned = run.set_up(run.settings(overrides, ADAPTATION_KEYS)), run.checkpoint.learned
+        self._hardware = self._setup.hardware
+
+    def fit(self, images: Tensor, labels: Tensor) -> None:
+        counts, device = labels.bincount(), self._hardware.device
+        importance = (len(labels) / (len(counts) * counts[labels].double())).to(device, self._hardware.weight_dtype)
+        self._problem = self._setup.problem(len(counts))
+        self._support = self._problem.objective(images[None].to(device), labels[None].to(device), importance)
+        with numerics(self._setup.settings.compute, device), torch.enable_grad():
+            self._weights = self._problem.adapt(self._problem.pack(self._learned), self._support)
+        _require_finite(self._weights)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """With the support's statistics, so no image affects another."""
+        images = images[None].to(self._hardware.device)
+        queries = self._problem.objective(images, images.new_zeros(images.shape[:2], dtype=torch.int64))
+        with numerics(self._setup.settings.compute, self._hardware.device), torch.no_grad():
+            return _require_finite(queries.outputs(self._weights, self._support)[0])
+
+    def module(self) -> nn.Module:
+        """The same function, of (N, C, H, W) from 0 to 1."""
+        support = self._support.inputs[0].to(self._weights).permute(0, 3, 1, 2).contiguous() / 255
+        with numerics(self._setup.settings.compute, self._hardware.device):
+            return self._setup.model.as_module(self._problem.layout.unflatten(self._weights[0]), support).eval()
+
+
+def adapted_module(
+    folder: RunFolder, images: Any, labels: Tensor | Sequence[int] | Sequence[str], overrides: Mapping[str, Any]
+) -> nn.Module:
+    adapter = Adapter(folder, overrides)
+    images = _checked_images(images, adapter.data.channels, adapter.data.size)
+    classes, numbers = _numbered(labels, len(images))
+    adapter.fit(images.detach().permute(0, 2, 3, 1).double().contiguous() * 255, numbers)
+    module = adapter.module().to(images)
+    module.classes = classes  # type: ignore[assignment]
+    return module
+
+
+def _checked_images(given: Any, channels: int, size: int) -> Tensor:
+    images = torch.stack(list(map(torch.as_tensor, given))) if isinstance(given, list) else torch.as_tensor(given)
+    if images.shape[1:] != (channels, size, size):
+        raise MetasplitError(
+            f"images has shape {tuple(images.shape)}, but this run takes (N, {channels}, {size}, {size}). "
+            "Resize them, with the channels first."
+        )
+    # Resizing overshoots a little.
+    if not images.is_floating_point() or not ((images > -0.25) & (images < 1.25)).all():
+        raise MetasplitError("images must be floats from 0 to 1. Divide bytes by 255, and do not normalise them.")
+    return images
+
+
+def _numbered(labels: Any, count: int) -> tuple[list[Any], Tensor]:
+    """The class of each output, and the output of each label."""
+    given = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    given = [label.tolist() if hasattr(label, "tolist") else label for label in given]
+    if len(given) != count or not any(all(isinstance(label, kind) for label in given) for kind in (int, str)):
+        raise MetasplitError(f"labels must be {count} whole numbers or names, one for each image.")
+    classes = sorted(set(given))
+    if len(classes) < 2:
+        raise MetasplitError(f"labels has {len(classes)} classes. Give images of at least two.")
+    if isinstance(classes[0], int) and classes != list(range(len(classes))):
+        raise MetasplitError(
+            f"labels has the classes {classes}, but output k stands for label k. Number them from 0, or give names."
+        )
+    return classes, torch.tensor([classes.index(label) for label in given])
+
+
+def _require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise MetasplitError("The inner loop diverged on these examples. Lower inner.lr.")
+    return values

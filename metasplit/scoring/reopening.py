@@ -1,0 +1,67 @@
+"""Brings a stored run back as a method, a model and its weights."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from typing import Any
+
+from metasplit.config.identity import code_entries, own_code
+from metasplit.config.settings import Settings
+from metasplit.config.setup import Setup, hardware_of, set_up
+from metasplit.errors import MetasplitError
+from metasplit.runs.checkpoint import Checkpoint
+from metasplit.runs.folder import RunFolder
+from metasplit.schema import build, flatten, merge, roles
+from metasplit.scoring.checks import check_weights_fit
+
+ADAPTATION_KEYS = ("lam", "inner.lr", "eval.inner_steps", "device", "precision", "compute.*")
+
+logger = logging.getLogger(__name__)
+
+
+class Reopened:
+    """A run's best checkpoint. For an unfinished run that is the best so far, and a warning says so."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.is_finished = folder, folder.is_finished
+        self.checkpoint: Checkpoint = folder.load_best("run", unfinished=True)
+        trained, identity = self.checkpoint.settings, folder.record()["identity"]
+        self.code = code_entries(own_code(trained))
+        self.changed_code = {key: value for key, value in self.code.items() if identity.get(key, value) != value}
+        self.warnings = [
+            f"The code of {name} has changed since this run was trained."
+            for group, name in (("method", trained.method.rule), ("model", trained.model._target_))
+            if any(key.startswith(group) for key in self.changed_code)
+        ]
+        if not self.is_finished:
+            self.warnings.append(
+                f"{folder.path} is unfinished. These are its weights from step {self.checkpoint.step} of "
+                f"{trained.steps}."
+            )
+        for warning in self.warnings:
+            logger.warning(warning)
+
+    def settings(self, overrides: Mapping[str, Any], adjustable: Sequence[str]) -> Settings:
+        """The run's, with changes to the `adjustable` keys."""
+        trained = self.checkpoint.settings
+        for key in flatten(overrides):
+            known = key in (*roles(Settings), "method", "data", "model") or ".args." in key
+            if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
+                raise MetasplitError(f"{key} is fixed for this command. Here you can set {', '.join(adjustable)}.")
+        # The training shape is pinned, so that the method's split stays valid at any way and shot.
+        pinned: dict[str, Any] = {
+            "train_way": trained.train_way or trained.way,
+            "train_shot": trained.train_shot or trained.shot,
+            "device": "auto",
+            "compute.kernels": "portable" if trained.compute.kernels == "portable" else "auto",
+        }
+        if "way" in overrides:
+            pinned["eval.val_way"] = None
+        return build(Settings, merge(merge(asdict(trained), pinned), overrides))
+
+    def set_up(self, settings: Settings) -> Setup:
+        setup = set_up(settings, hardware_of(settings, self.checkpoint.precision))
+        check_weights_fit(setup.model, self.checkpoint.learned.weights, f"run={self.folder.path}")
+        setup.model.load_fixed_state(self.checkpoint.fixed)
+        return setup

@@ -1,0 +1,97 @@
+"""Where a run belongs, and what it goes on from: its own checkpoint, another run's, other weights, or nothing."""
+
+import contextlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from metasplit.config.identity import Identity, before_the_test, identity_of, weights_fingerprint
+from metasplit.config.setup import Setup
+from metasplit.errors import MetasplitError
+from metasplit.runs.checkpoint import Checkpoint, Resumable
+from metasplit.runs.folder import RunFolder
+from metasplit.scoring.checks import check_weights_fit
+from metasplit.training.extension import continuation, load_last
+
+OTHER_DATA = "init_from was trained on other data or other splits, which may hold these test classes."
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    identity: Identity
+    start: Checkpoint | None = None
+    """Where to begin without a checkpoint of its own: `Resumable` for `extend`, and weights alone for `init_from`."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def starting_checkpoint(setup: Setup) -> Checkpoint | None:
+    settings = setup.settings
+    if settings.extend is not None:
+        return load_last(RunFolder(settings.extend))
+    if settings.init_from is None:
+        return None
+    best = RunFolder(settings.init_from).load_best("init_from")
+    check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
+    if best.settings.method.rule != settings.method.rule:
+        best.learned.state.clear()
+    return best
+
+
+def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:
+    if isinstance(start, Resumable):
+        return _extension(setup, data_fingerprint, start)
+    weights = weights_fingerprint(start.learned.weights | start.fixed | start.learned.state) if start else None
+    identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
+    return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])
+
+
+def find_folder(identity: Identity, out: str) -> RunFolder:
+    folder, older = (RunFolder(Path(out, one.folder_name())) for one in (identity, identity.in_first_release()))
+    if not folder.is_run and older.description.is_file() and "warnings" not in older.read(older.description):
+        logger.warning(
+            "%s is from the first release, which did not record the modules and values that your code uses. "
+            "If those have changed since, move that folder away.",
+            older.path,
+        )
+        return older
+    return folder
+
+
+def refuse_unverified(identity: Identity, folder: RunFolder) -> None:
+    if identity.unreadable:
+        raise MetasplitError(
+            f"{folder.path} may have been trained with other code: yours uses {', '.join(identity.unreadable)}, whose "
+            "content cannot be read. Define the code in a file, or choose another `out` and train afresh."
+        )
+
+
+def find_twin(identity: Identity, folder: RunFolder, precision: str) -> tuple[RunFolder, Resumable] | None:
+    """The furthest run beside `folder` that differs from it in the test alone."""
+    wanted, twins = before_the_test(identity.entries), []
+    for path in [] if identity.unreadable else sorted(folder.path.parent.glob(identity.folder_prefix() + "*")):
+        other = RunFolder(path)
+        with contextlib.suppress(MetasplitError, KeyError):  # a damaged neighbour only means training afresh
+            if before_the_test(other.record()["identity"]) == wanted:
+                twins.append((other, Resumable.load(other.last)))
+    usable = [(other, last) for other, last in twins if last.precision == precision]
+    return max(usable, key=lambda twin: (twin[1].step, twin[1].progress.is_validated), default=None)
+
+
+def _extension(setup: Setup, data_fingerprint: str, last: Resumable) -> Origin:
+    settings, folder = setup.settings, RunFolder(str(setup.settings.extend))
+    record = folder.record()
+    earlier = record["identity"]
+    start, lineage = continuation(settings, last, earlier.get("extended_from"))
+    identity = identity_of(settings, setup.plan, data_fingerprint, earlier["init_from"], lineage)
+    refuse_unverified(identity, folder)
+    comparable = identity if "method.reaches" in earlier or "model.reaches" in earlier else identity.in_first_release()
+    before, now = before_the_test(earlier), before_the_test(comparable.entries)
+    differing = {key for key in before | now if before.get(key) != now.get(key)}
+    if changed := sorted(differing - {"steps", "extended_from", "precision"}):
+        raise MetasplitError(
+            f"extend={folder.path} was trained with other data or code: its {', '.join(changed)} has changed. "
+            "Restore that, or use init_from to start from its weights."
+        )
+    return Origin(identity, start, [OTHER_DATA] * (OTHER_DATA in record.get("warnings", [])))

@@ -1,8 +1,10 @@
 """usage: metasplit prepare_data data=NAME [data.root=DIR] [download=true] [mirror=URL] [data.KEY=value ...]
 
-Converts a data set to a store under data.cache, describes it and saves a contact sheet. `train` prepares data by
-itself, but never downloads. NAME is mini-imagenet, tiered-imagenet, omniglot, cifar-fs, folder or glyphs."""
+Converts a data set to a store under data.cache, says what layout it found and where the split came from, and saves
+a contact sheet. `train` prepares data by itself, but never downloads.
+NAME is mini-imagenet, tiered-imagenet, omniglot, cifar-fs, folder or glyphs."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +28,9 @@ def main(arguments: Sequence[str]) -> None:
             raise MetasplitError("download=true writes under data.cache, never into data.root. Drop one of the two.")
         download(data.name, download_folder(data), mirror and str(mirror))
         data = replace(data, root=str(download_folder(data)))
-    store = open_store(data)
+    store = open_store(data, look_again=True)
     sheet = Path(data.cache).expanduser() / f"{data.name}-{store.fingerprint}.png"
     save_contact_sheet(store, sheet)
-    print(f"{summarise(data.name, store)}\nstore: {store.folder}\ncontact sheet: {sheet}")
+    text = f"{summarise(data.name, store)}\nstore: {store.folder}\ncontact sheet: {sheet}"
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))  # a file's name need not be text

@@ -1,5 +1,7 @@
 """Decodes any common picture to uint8 pixels of the store's shape."""
 
+import contextlib
+import io
 import itertools
 import os
 import warnings
@@ -9,16 +11,26 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from metasplit.errors import MetasplitError
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}  # by EXIF orientation. ImageOps.exif_transpose also writes the tags anew, which fails if any is mistyped
 T = TypeVar("T")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is stricter
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of odd tags, naming no file
 
 
 class ImageShape(NamedTuple):
@@ -35,21 +47,67 @@ def is_image(name: str) -> bool:
 
 
 def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None) -> np.ndarray:
+    name = name or source
     try:
-        Image.init()
-        with Image.open(source, formats=[known for known in FORMATS if known in Image.OPEN]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode == "I" and image.format == "TIFF":
-                raise ValueError("32-bit or signed pixels have no agreed white; save it with 8 or 16 bits")
-            ImageOps.exif_transpose(image, in_place=True)
-            return conform(image, shape)
+        with contextlib.ExitStack() as stack:
+            # Given a path, Pillow maps an uncompressed file, and then mixes up the rows of a TIFF on its side.
+            file = stack.enter_context(open(source, "rb")) if isinstance(source, str | Path) else source
+            return conform(_as_shown(stack.enter_context(_open(file))), shape)
     except Image.DecompressionBombError:
-        raise MetasplitError(f"{name or source} has more than {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
+        raise MetasplitError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
     except UnidentifiedImageError:
-        raise MetasplitError(f"{name or source} is not an image, or is empty. Replace or remove it.") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise MetasplitError(f"Cannot read the image {name or source} ({error}). Replace or remove it.") from error
+        if str(name).lower().endswith(".avif") and "AVIF" not in Image.OPEN:
+            raise MetasplitError(f"This Pillow cannot read AVIF, as {name} is. Install Pillow 11.3 or later.") from None
+        raise MetasplitError(
+            f"{name} is empty, damaged, or not an image of a known kind. Replace or remove it."
+        ) from None
+    except Exception as error:  # each of Pillow's decoders has its own kinds
+        raise MetasplitError(f"Cannot read the image {name} ({str(error)[:200]}). Replace or remove it.") from error
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(file, formats=[known for known in FORMATS if known in Image.OPEN])
+    except UnidentifiedImageError:
+        # Pillow gives a JPEG up over some mistyped EXIF resolutions. Hide the block while it opens the file.
+        file.seek(0)
+        content = file.read()
+        start = content.find(b"Exif\0\0")
+        if not content.startswith(b"\xff\xd8") or start < 0:
+            raise
+        image = Image.open(io.BytesIO(content.replace(b"Exif\0\0", b"Skip\0\0", 1)), formats=["JPEG"])
+        image.info["exif"] = content[start : start - 2 + int.from_bytes(content[start - 2 : start], "big")]
+        return image
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return _tiff_as_shown(image)
+    image.load()
+    try:
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a picture whose EXIF block is unreadable as it is stored
+        turn = None
+    return image if turn is None else image.transpose(turn)
+
+
+def _tiff_as_shown(image: TiffImagePlugin.TiffImageFile) -> Image.Image:
+    """Pillow stands a TIFF up as it loads it, but leaves grey of more than 8 bits as it is stored."""
+    tags = image.tag_v2
+    if image.mode == "I" or 2 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()):
+        raise ValueError("32-bit or signed pixels have no agreed white; save it with 8 or 16 bits")
+    image.load()
+    if not image.mode.startswith("I") and image.mode != "F":
+        return image
+    values = np.asarray(image)
+    if tags[TiffImagePlugin.BITSPERSAMPLE][0] == 12:
+        values = np.rint(values * (65535 / 4095)).astype(np.uint16)
+    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # zero is white
+        values = (1 if image.mode == "F" else 65535) - values
+    return Image.fromarray(values)
 
 
 def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:

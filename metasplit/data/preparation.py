@@ -6,65 +6,74 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.data import glyphs, sources
+from metasplit.data.filesystem import user_path
+from metasplit.data.generations import discard, generations, newest, next_generation
 from metasplit.data.images import ImageShape
 from metasplit.data.readers import recognise
 from metasplit.data.readers.base import Found, Request
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import STANDARDS
-from metasplit.data.store import MANIFEST, Store, write_store
+from metasplit.data.store import MANIFEST, PIXELS, Store, read_manifest, write_store
 from metasplit.errors import MetasplitError
 from metasplit.files import locked, refuse_inside
 
 logger = logging.getLogger(__name__)
 
 
-def open_store(settings: DataSettings) -> Store:
+def open_store(settings: DataSettings, look_again: bool = False) -> Store:
+    """With `look_again`, the layout is recognised, and remarked on, even if no file has changed."""
     if not settings.has_classes:
         raise MetasplitError(
             f"data={settings.name} is drawn as it is needed and has no images to prepare. Choose another data set."
         )
     shape = (settings.size, settings.size, settings.channels)
-    root = None if settings.is_generated else find_root(settings)
+    root, cache = None if settings.is_generated else find_root(settings), user_path("data.cache", settings.cache)
     refuse_inside("data.cache", settings.cache, root)
     if root and (root / MANIFEST).is_file():
         if settings.lists:
             raise MetasplitError(f"{root} is a prepared store, whose splits are fixed. Drop data.lists.")
-        return _prepared_elsewhere(root, shape)
-    lists, folder = _absolute_lists(settings), cache_folder(settings)
-    if sources.untouched(folder) and (folder / MANIFEST).is_file():
-        return Store(folder)
+        return _prepared_elsewhere(Store(root, cache), shape)
+    first = _first_generation(settings)
+    if not look_again and sources.untouched(folder := newest(first)) and (folder / MANIFEST).is_file():
+        return Store(folder, cache)
 
+    lists = _absolute_lists(settings)
     found = recognise(Request(root, replace(settings, lists=lists))) if root else _generated(settings)
     # Both are taken before any image is read, so that a change during the reading shows next time.
     signature, watched = sources.signature(found), root and sources.watch_list(found, root)
-    if not _is_current(folder, signature):
-        with locked(folder.with_suffix(".lock")):
-            if not _is_current(folder, signature):  # another job may have made it meanwhile
+    if not _is_current(folder := newest(first), signature):
+        with locked(first.with_suffix(".lock")):
+            if not _is_current(folder := newest(first), signature):  # another job may have made it meanwhile
                 changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
+                folder = next_generation(first)
                 logger.info("%sPreparing %s (%s) in %s", changed, settings.name, found.form, folder)
-                write_store(folder, found.splits(), shape, {"form": found.form, "signature": signature})
+                logger.info("Split: %s", found.split_from)
+                notes = {"form": found.form, "split_from": found.split_from, "signature": signature}
+                write_store(folder, found.splits(), shape, notes)
+                for older in generations(first)[:-1]:
+                    discard(older / PIXELS)
     if watched:
         sources.watch(folder, watched)
-    return Store(folder)
+    store = Store(folder, cache)
+    store.manifest["split_from"] = found.split_from  # the first release did not record it
+    return store
 
 
 def cache_folder(settings: DataSettings) -> Path:
     """Where `open_store` keeps the store that it makes for these settings."""
-    root = None if settings.is_generated else find_root(settings)
-    shape = (settings.size, settings.size, settings.channels)
-    origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
-    return Path(settings.cache).expanduser() / f"{settings.name}-{hashlib.sha256(origin.encode()).hexdigest()[:10]}"
+    return newest(_first_generation(settings))
 
 
 def download_folder(settings: DataSettings) -> Path:
-    return Path(settings.cache).expanduser() / "downloads" / settings.name
+    return user_path("data.cache", settings.cache) / "downloads" / settings.name
 
 
 def find_root(settings: DataSettings) -> Path:
-    if settings.lists is not None and not Path(settings.lists).expanduser().is_dir():
-        raise MetasplitError(f"data.lists={settings.lists} is not a folder. Point it to the folder of the split lists.")
+    user_path("data.cache", settings.cache)
+    if settings.lists is not None and not user_path("data.lists", settings.lists).exists():
+        raise MetasplitError(f"data.lists={settings.lists} does not exist. Point it to the folder of the split lists.")
     if settings.root is not None:
-        root = Path(settings.root).expanduser()
+        root = user_path("data.root", settings.root)
         if not root.is_dir():
             problem = (
                 "is a file. Give its folder, and unpack it if it is an archive"
@@ -73,7 +82,7 @@ def find_root(settings: DataSettings) -> Path:
             )
             raise MetasplitError(f"data.root={settings.root} {problem}.")
         return root.resolve()
-    for root in (Path("data", settings.name), download_folder(settings)):
+    for root in (user_path("data.root", f"data/{settings.name}"), download_folder(settings)):
         if root.is_dir():
             return root.resolve()
     fetch = (
@@ -84,24 +93,36 @@ def find_root(settings: DataSettings) -> Path:
     )
 
 
+def _first_generation(settings: DataSettings) -> Path:
+    root = None if settings.is_generated else find_root(settings)
+    shape = (settings.size, settings.size, settings.channels)
+    origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
+    digest = hashlib.sha256(origin.encode()).hexdigest()[:10]
+    return user_path("data.cache", settings.cache) / f"{settings.name}-{digest}"
+
+
 def _absolute_lists(settings: DataSettings) -> str | None:
-    return settings.lists and str(Path(settings.lists).expanduser().resolve())
+    if not settings.lists:
+        return settings.lists
+    path = user_path("data.lists", settings.lists)
+    # One list of three may be a link, and the other two lie beside the link.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
-def _prepared_elsewhere(folder: Path, shape: tuple[int, int, int]) -> Store:
-    store = Store(folder)
+def _prepared_elsewhere(store: Store, shape: tuple[int, int, int]) -> Store:
     if store.images.shape[1:] != shape:
         size, _, channels = store.images.shape[1:]
         raise MetasplitError(
-            f"{folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
+            f"{store.folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
         )
     return store
 
 
 def _generated(settings: DataSettings) -> Found:
     shape = ImageShape(settings.size, settings.channels)
-    return Found("generated", [], lambda: glyphs.glyph_splits(settings.seed, shape), glyphs.VERSION)
+    split_from = f"generated from data.seed={settings.seed}"
+    return Found("generated", split_from, [], lambda: glyphs.glyph_splits(settings.seed, shape), glyphs.VERSION)
 
 
 def _is_current(folder: Path, signature: str) -> bool:
-    return (folder / MANIFEST).is_file() and Store(folder).manifest["signature"] == signature
+    return (folder / MANIFEST).is_file() and read_manifest(folder).get("signature") == signature

@@ -8,15 +8,22 @@ from pathlib import Path
 
 from metasplit.data.images import is_image
 from metasplit.data.readers.base import Found
+from metasplit.data.store import read_manifest
 from metasplit.errors import MetasplitError
 from metasplit.files import write_atomically
 
-WATCHED = "sources.txt"
+WATCHED = "sources-2.txt"
+# The first release watched too little and misread some layouts. Its list is trusted only for these; any other store of
+# its making is recognised afresh, and kept if nothing differs.
+FIRST_WATCHED = "sources.txt"
+FIRST_SOUND_FORMS = ("images with CSV lists", "ILSVRC-2012 with image lists", "cache pickles", "category pickles")
+TIFF_DECODING = 2  # raise it with any change to the pixels that a TIFF file gives
 
 
 def signature(found: Found) -> str:
+    has_tiff = any(str(file).lower().endswith((".tif", ".tiff")) for file in found.files)
     try:
-        return _stamp(map(os.fsencode, found.files), ascii((found.form, found.layout)))
+        return _stamp(map(os.fsencode, found.files), ascii((found.form, found.layout, *[TIFF_DECODING] * has_tiff)))
     except OSError as error:
         raise MetasplitError(
             f"Cannot read {os.fsdecode(error.filename)}: {error.strerror}. Restore or remove it."
@@ -29,7 +36,8 @@ def watch_list(found: Found, root: Path) -> bytes:
     with_images = {os.path.dirname(file) for file in found.files if is_image(os.path.basename(file))}
     folders |= {Path(inner) for folder in with_images for inner, _, _ in os.walk(folder)}  # some may be empty so far
     folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(root)}
-    paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *found.files)]
+    consulted = [path for path in found.consulted if os.path.exists(path)]
+    paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *consulted, *found.files)]
     return b"\0".join([_stamp(paths).encode(), *paths])
 
 
@@ -41,9 +49,15 @@ def watch(store_folder: Path, paths: bytes) -> None:
 def untouched(store_folder: Path) -> bool:
     """True saves listing the folders and parsing the split lists again."""
     try:
-        stamp, *paths = (store_folder / WATCHED).read_bytes().split(b"\0")
+        if (store_folder / WATCHED).exists():
+            watched = (store_folder / WATCHED).read_bytes()
+        else:
+            watched = (store_folder / FIRST_WATCHED).read_bytes()
+            if read_manifest(store_folder)["form"] not in FIRST_SOUND_FORMS or b".tif" in watched.lower():
+                return False
+        stamp, *paths = watched.split(b"\0")
         return _stamp(paths).encode() == stamp
-    except OSError:
+    except (OSError, MetasplitError):
         return False
 
 

@@ -17,7 +17,11 @@ LISTED_DUPLICATES = 10
 
 def summarise(name: str, store: Store) -> str:
     size, _, channels = store.images.shape[1:]
-    lines = [f"{name}: {store.manifest['form']}, {size}×{size}×{channels}, fingerprint {store.fingerprint}"]
+    lines = [
+        f"{name}: {size}x{size}x{channels}, fingerprint {store.fingerprint}",
+        f"layout: {store.manifest['form']}",
+        f"split: {store.manifest.get('split_from', 'as in the prepared store')}",
+    ]
     for split, sizes in store.sizes.items():
         each = str(sizes.min()) if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
         lines.append(f"  {split:<5} {len(sizes):>5} classes {sizes.sum():>7} images ({each} in each)")

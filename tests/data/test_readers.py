@@ -97,7 +97,7 @@ def test_lists_as_spreadsheets_save_them_give_the_same_store(pictures, root, res
         (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: b"", "is empty"),
         (lambda text: b"<!DOCTYPE html><p>", "web page"),
-        (lambda text: text.partition("\n")[2].encode(), "header"),
+        (lambda text: text.partition("\n")[2].replace("\n", ",7\n").encode(), "header"),
         (lambda text: text.encode() + b"lonely.jpg\n", "line 37, lacks"),
         (lambda text: text.encode() + b"absent.jpg,n1\n", "absent.jpg"),
         (lambda text: text.encode() + b"n0000000100000001.jpg,n9\n", "as train.csv, line 2"),

@@ -1,56 +1,71 @@
-"""Recognises a data set by what is in its folder. A new form is one reader in `READERS`."""
+"""Recognises a data set by what is in its folder. A split that the data brings always comes before a dealt one."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from metasplit.data.readers.arrays import read_cache_pickles, read_category_pickles, read_tiered
-from metasplit.data.readers.base import Found, Request, entries, subfolders
-from metasplit.data.readers.folders import read_class_lists, read_one_folder, read_split_folders
-from metasplit.data.readers.image_lists import read_image_lists
-from metasplit.data.readers.omniglot import read_omniglot
+from metasplit.data.filesystem import entries, is_folder
+from metasplit.data.readers.arrays import read_other_arrays, read_published_arrays
+from metasplit.data.readers.base import Found, Request
+from metasplit.data.readers.dealing import read_unsplit
+from metasplit.data.readers.folders import read_split_folders
+from metasplit.data.readers.lists import read_given_lists, read_list, read_other_lists, read_usual_lists
+from metasplit.data.readers.places import documents, levels, list_folders, only_wraps
+from metasplit.data.readers.unused import refuse_unread_splits, report_contrary_lists
 from metasplit.errors import MetasplitError
 
-READERS = (
-    read_cache_pickles,
-    read_category_pickles,
-    read_tiered,
-    read_omniglot,
-    read_image_lists,
-    read_class_lists,
-    read_split_folders,
-    read_one_folder,
-)
-PARTS_OF_A_LAYOUT = ("images", "data", "images_background", "images_evaluation", "ILSVRC")
 SUPPORTED = """\
-  images/ with train.csv, val.csv and test.csv
+  images/ or class folders, with split lists (.csv, .txt or .json) beside them or at data.lists
   train/, val/ and test/, each with a folder for each class
-  class folders or an unpacked ILSVRC-2012, with split lists beside them or at data.lists
-  mini-imagenet-cache-*.pkl, miniImageNet_category_split_*.pickle or CIFAR_FS_*.pickle
-  *_images_png.pkl or *_images.npz, with *_labels.pkl
-  images_background/ and images_evaluation/
-  one folder of classes (data=folder only)
+  a pickle, npz or npy file of images and labels for each of train, val and test
+  Omniglot's two folders, or with data=omniglot their alphabets merged
+  with data=folder and no split: one folder of classes, or images with a table of labels
 Archives must be unpacked."""
 
 
 def recognise(request: Request) -> Found:
-    for root in _candidates(request.root):
-        for reader in READERS:
-            if found := reader(replace(request, root=root)):
-                return found
-    names = [entry.name + "/" * entry.is_dir() for entry in entries(request.root)]
-    listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"
-    raise MetasplitError(
-        f"data.root={request.root} holds {listed}, which is not a known layout. Supported:\n{SUPPORTED}"
+    found = _read(request)
+    if found is None:
+        raise _unknown_layout(request)
+    if given := request.settings.lists:
+        folders = [Path(given) if Path(given).is_dir() else Path(given).parent]
+    else:
+        folders = list_folders(request.root)
+        report_contrary_lists(found, folders)
+    return replace(found, consulted=[*folders, *(file for folder in folders for file in documents(folder))])
+
+
+def _read(request: Request) -> Found | None:
+    inner = levels(request.root)
+    holders = [replace(request, root=level) for level in inner if level == inner[-1] or not only_wraps(level)]
+    for holder in holders:
+        found = read_published_arrays(holder)
+        if not found and not request.settings.lists:
+            found = read_usual_lists(holder) or read_split_folders(holder)
+        if found:
+            return found
+    if request.settings.lists:
+        return read_given_lists(holders[0]) or read_unsplit(request)
+    return read_other_lists(request) or read_other_arrays(request) or read_unsplit(request)
+
+
+def _unknown_layout(request: Request) -> MetasplitError:
+    if request.settings.lists:
+        return MetasplitError(
+            f"data.lists={request.settings.lists} gives no split of the classes, and only data=folder deals one. "
+            "Give the three split lists."
+        )
+    for file in documents(request.root):
+        if file.name.lower() in ("labels.csv", "metadata.csv"):
+            listed = read_list(file, all_splits=True)
+            if request.settings.name == "folder":
+                return MetasplitError(
+                    f"{file} names no image under {request.root} with its class: it starts with {listed[0].name!r:.80}"
+                    ". Give it the header `filename,label`, and put the images in images/."
+                )
+    refuse_unread_splits(request, ())
+    names = [entry.name + "/" * is_folder(entry) for entry in entries(request.root)]
+    listed_names = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"
+    return MetasplitError(
+        f"data.root={request.root} holds {listed_names}, which is not a known layout of data={request.settings.name}. "
+        f"Supported:\n{SUPPORTED}"
     )
-
-
-def _candidates(root: Path, depth: int = 3) -> Iterator[Path]:
-    """An unpacked archive adds a folder round its contents, and learn2learn and Liu's tools write to "processed"."""
-    inner = subfolders(root)
-    wrapped = inner if len(inner) == 1 else [path for path in inner if path.name in ("processed", "processed_images")]
-    has_data = any(entry.name.lower().endswith((".csv", ".pkl", ".pickle", ".npz")) for entry in entries(root))
-    if len(inner) != 1 or has_data or inner[0].name in PARTS_OF_A_LAYOUT or not subfolders(inner[0]):
-        yield root
-    if depth and wrapped:
-        yield from _candidates(wrapped[0], depth - 1)

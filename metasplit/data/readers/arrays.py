@@ -1,181 +1,162 @@
-"""The published pickles and npz files of miniImageNet, tieredImageNet and CIFAR-FS."""
+"""Data sets that come as one pickle or NumPy file for each split, perhaps with a file of labels beside it."""
 
 import contextlib
-import io
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from metasplit.data.images import ImageShape, conform, decode, in_parallel
-from metasplit.data.readers.base import Found, Request, find_splits
-from metasplit.data.readers.npz import open_npz_images
-from metasplit.data.readers.pickles import load_pickle, text
+from metasplit.data.images import in_parallel
+from metasplit.data.readers.base import Found, Request, name_files
+from metasplit.data.readers.contents import IMAGE_KEYS, ClassRows, Contents, classes_of, contents_of, pixels_of, rows_of
+from metasplit.data.readers.npz import open_arrays
+from metasplit.data.readers.pickles import load_pickle
+from metasplit.data.readers.places import ARRAY_SUFFIXES, documents, list_folders
+from metasplit.data.readers.triples import Triple, find_splits, triples_among
 from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
 from metasplit.errors import MetasplitError
 
-ClassRows = dict[str, list[int]]
+PUBLISHED = (
+    ("cache pickles", ["mini-imagenet-cache-{}.pkl"]),
+    (
+        "category pickles",
+        ["miniImageNet_category_split_{}.pickle", "miniImageNet_category_split_{}_phase_train.pickle"],
+    ),
+    ("category pickles", ["CIFAR_FS_{}.pickle"]),
+    ("PNG pickles", ["{}_images_png.pkl", "tiered-imagenet-{}_images_png.pkl"]),  # the originals of the npz files
+    ("npz files", ["{}_images.npz", "tiered-imagenet-{}_images.npz"]),
+)
+TIERED_FORMS = ("PNG pickles", "npz files")
+BENCHMARKS = ("tiered-imagenet", "mini-imagenet", "cifar-fs", "omniglot")
 
 
-class Contents(NamedTuple):
-    classes: ClassRows
-    image: Callable[[int], np.ndarray]
-    total: int
+def read_published_arrays(request: Request) -> Found | None:
+    for form, patterns in PUBLISHED:
+        if files := find_splits(request.root, *patterns):
+            labels = None
+            if form in TIERED_FORMS:
+                labels = find_splits(request.root, "{}_labels.pkl", "tiered-imagenet-{}_labels.pkl")
+                if labels is None:
+                    raise MetasplitError(
+                        f"{files['train']} has no train_labels.pkl beside it. Add the labels of all three splits."
+                    )
+            return _found(form, files, labels, request, published=True)
+    return None
 
 
-Opener = Callable[[str], contextlib.AbstractContextManager[Contents]]
+def read_other_arrays(request: Request) -> Found | None:
+    """The same contents, and their like, under any names."""
+    for folder in list_folders(request.root):
+        triples = triples_among(file for file in documents(folder) if file.suffix.lower() in ARRAY_SUFFIXES)
+        labels = [key for key in triples if re.search(r"label|target|(?<![a-z])y(?![a-z])", key)]
+        images = [key for key in triples if key not in labels and "bookkeeping" not in key]
+        images = [key for key in images if key.endswith("images_png.pkl")] or images
+        if len(images) > 1 or (images and len(labels) > 1):
+            first, second = (triples[key]["train"] for key in (images if len(images) > 1 else labels)[:2])
+            raise MetasplitError(f"Both {first} and {second.name} could be the train split. Move one set of files.")
+        if images:
+            files, beside = triples[images[0]], triples[labels[0]] if labels else None
+            # Only Ren et al.'s unpacker writes this pair of names, and it keeps OpenCV's order of colours.
+            rens = images[0].endswith("{}_images.npz") and labels and labels[0].endswith("{}_labels.pkl")
+            kind = "NumPy files" if files["train"].suffix.lower() in (".npz", ".npy") else "pickles"
+            return _found("npz files" if rens else f"{kind} of images and labels", files, beside, request)
+    return None
 
 
-def read_cache_pickles(request: Request) -> Found | None:
-    """Ren et al.'s and learn2learn's miniImageNet."""
-    files = find_splits(request.root, "mini-imagenet-cache-{}.pkl")
-    if files is None:
-        return None
-
-    @contextlib.contextmanager
-    def open_split(split: str) -> Iterator[Contents]:
-        content = load_pickle(files[split])
-        classes = {text(name): np.asarray(rows).tolist() for name, rows in content["class_dict"].items()}
-        yield _from_array(classes, np.asarray(content.pop("image_data")), request.shape)
-
-    return _found("cache pickles", "mini-imagenet", files, open_split, request)
-
-
-def read_category_pickles(request: Request) -> Found | None:
-    """Gidaris's and MetaOptNet's. `train_phase_val` and `train_phase_test` hold training classes, and are ignored."""
-    patterns = "miniImageNet_category_split_{}.pickle", "miniImageNet_category_split_{}_phase_train.pickle"
-    mini = find_splits(request.root, *patterns)
-    files = mini or find_splits(request.root, "CIFAR_FS_{}.pickle")
-    if files is None:
-        return None
-
-    @contextlib.contextmanager
-    def open_split(split: str) -> Iterator[Contents]:
-        content = load_pickle(files[split])
-        names = {label: name for name, label in content.get("catname2label", {}).items()}
-        yield _from_array(_group(content["labels"], names), np.asarray(content.pop("data")), request.shape)
-
-    return _found("category pickles", "mini-imagenet" if mini else "cifar-fs", files, open_split, request)
-
-
-def read_tiered(request: Request) -> Found | None:
-    """PNG pickles or npz files, beside pickled labels. Where there are both, the pickles are the originals."""
-
-    def find(ending: str) -> dict[str, Path] | None:
-        return find_splits(request.root, "{}_" + ending, "tiered-imagenet-{}_" + ending)
-
-    pngs = find("images_png.pkl")
-    files = pngs or find("images.npz")
-    if files is None:
-        return None
-    labels = find("labels.pkl")
-    if labels is None:
-        raise MetasplitError(f"{files['train']} has no train_labels.pkl beside it. Add the labels of all three splits.")
-    classes: dict[str, ClassRows] = {}
-
-    @contextlib.contextmanager
-    def open_split(split: str) -> Iterator[Contents]:
-        if not classes:  # the labels are small, so their faults show before any image is read
-            classes.update({name: _tiered_classes(labels[name], name) for name in SPLITS})
-            refuse_shared_classes(classes, request.root)
-        if pngs:
-            encoded = load_pickle(files[split])
-            yield Contents(
-                classes[split],
-                lambda row: _decode_png(encoded[row], request.shape, f"{files[split]}, row {row},"),
-                len(encoded),
-            )
-        else:
-            with open_npz_images(files[split], Path(request.settings.cache).expanduser()) as rows:
-                yield _from_array(classes[split], rows, request.shape, bgr=True)
-
-    return _found(
-        "PNG pickles" if pngs else "npz files", "tiered-imagenet", files, open_split, request, *labels.values()
-    )
-
-
-def _tiered_classes(path: Path, split: str) -> ClassRows:
-    with _blaming(path):
-        content = load_pickle(path)
-        if "label_specific" not in content:
-            return _group(content["labels"], {})
-        names = content.get("label_specific_str", {})
-        names = names if isinstance(names, Mapping) else dict(enumerate(np.asarray(names).tolist()))
-        return _group(content["label_specific"], names, unnamed=split)  # these ids restart in each split
-
-
-def _group(labels: Any, names: Mapping[int, Any], unnamed: str = "class") -> ClassRows:
-    rows = defaultdict(list)
-    for row, label in enumerate(np.asarray(labels).ravel().tolist()):
-        rows[label].append(row)
-    classes = {text(names[label]) if names else f"{unnamed}-{label:06d}": members for label, members in rows.items()}
-    if len(classes) != len(rows):
-        raise ValueError("two classes have one name")
-    return classes
-
-
-def _from_array(classes: ClassRows, images: Any, shape: ImageShape, bgr: bool = False) -> Contents:
-    if images.dtype != np.uint8 or len(images.shape) != 4 or images.shape[3] != 3:
-        raise ValueError(f"its images are {images.dtype} {images.shape}, not uint8 (N, rows, columns, 3)")
-
-    def image(row: int) -> np.ndarray:
-        pixels = images[row]
-        if bgr:
-            return conform(Image.frombytes("RGB", pixels.shape[1::-1], pixels.tobytes(), "raw", "BGR"), shape)
-        return (
-            pixels
-            if pixels.shape == (shape.size, shape.size, shape.channels)
-            else conform(Image.fromarray(pixels), shape)
-        )
-
-    return Contents(classes, image, len(images))
-
-
-def _decode_png(encoded: Any, shape: ImageShape, name: str) -> np.ndarray:
-    content = encoded.encode("latin1") if isinstance(encoded, str) else np.asarray(encoded).tobytes()
-    return decode(io.BytesIO(content), shape, name)
-
-
-def _found(
-    form: str, benchmark: str, files: Mapping[str, Path], open_split: Opener, request: Request, *more: Path
-) -> Found:
+def _found(form: str, files: Triple, labels: Triple | None, request: Request, published: bool = False) -> Found:
+    letters = re.sub("[^a-z]", "", files["train"].name.lower())
+    named = (name for name in BENCHMARKS if name.replace("-", "") in letters)
+    benchmark = "tiered-imagenet" if form in TIERED_FORMS else next(named, request.settings.name)
     if request.settings.name not in (benchmark, "folder"):
         raise MetasplitError(
             f"{files['train']} belongs to data={benchmark}, not data={request.settings.name}. Change data or data.root."
         )
     if request.settings.lists:
         raise MetasplitError(f"{files['train']} brings its own split, so data.lists would be ignored. Drop it.")
-    seen: dict[str, list[str]] = {}
+    scratch = Path(request.settings.cache).expanduser()
 
-    def one_split(split: str) -> Iterator[SplitImages]:
-        with _blaming(files[split]), open_split(split) as contents:
-            classes = {name: sorted(rows) for name, rows in sorted(contents.classes.items())}
+    def read() -> Iterator[SplitImages]:
+        name_classes = _namer(request.root, may_restart=not published)
+        apart = {}
+        for split, path in (labels or {}).items():  # these are small, so their faults show before any image is read
+            with _blaming(path), _opened(path, scratch) as content:
+                content = content if isinstance(content, dict) else {"labels": content}
+                apart[split] = name_classes(split, classes_of(content), "label_specific" in content)
+        for split in SPLITS:
+            yield from one_split(split, apart.get(split), name_classes)
+
+    # A generator of its own, so that each file's contents are freed before the next file is read.
+    def one_split(split: str, classes: dict[str, list[int]] | None, name_classes: "Namer") -> Iterator[SplitImages]:
+        path = files[split]
+        with _blaming(path), _opened(path, scratch) as content:
+            contents = contents_of(content) if classes is None else _unlabelled(content)
+            if isinstance(content, dict):
+                content.clear()  # a pickle's text, from which the pixels were copied
+            classes = name_classes(split, contents.classes, not contents.labelled) if classes is None else classes
             order = [row for rows in classes.values() for row in rows]
-            if not order or sorted(order) != list(range(contents.total)):
+            if not order or len(order) != contents.total or sorted(order) != list(range(contents.total)):
                 raise ValueError(f"its {contents.total} images and their {len(order)} labels do not match one to one")
-            seen[split] = list(classes)
-            refuse_shared_classes(seen, request.root)
+            if empty := [name for name, rows in classes.items() if not rows]:
+                raise ValueError(f"its class {empty[0]!r:.80} has no images")
+
+            def pixels(row: int) -> np.ndarray:
+                return pixels_of(contents.row(row), request.shape, f"{path}, row {row},", bgr=form == "npz files")
 
             def images() -> Iterator[tuple[str, np.ndarray]]:
-                with _blaming(files[split]):
-                    for row, pixels in zip(order, in_parallel(contents.image, order), strict=True):
-                        yield f"{files[split].name}, row {row}", pixels
+                with _blaming(path):
+                    yield from zip((f"{path.name}, row {r}" for r in order), in_parallel(pixels, order), strict=True)
 
             yield SplitImages(split, {name: len(rows) for name, rows in classes.items()}, images())
 
-    # Each split's generator ends, and frees its file's contents, before the next file is read.
-    return Found(form, [*files.values(), *more], lambda: (images for split in SPLITS for images in one_split(split)))
+    return Found(form, name_files(files.values()), [*files.values(), *(labels or {}).values()], read)
+
+
+Namer = Callable[[str, ClassRows, bool], dict[str, list[int]]]
+
+
+def _namer(root: Path, may_restart: bool) -> Namer:
+    """Names and orders each split's classes in turn, and refuses one that an earlier split had."""
+    seen: dict[str, list[str]] = {}
+    numbers: dict[str, list[int]] = {}
+
+    def name_classes(split: str, classes: ClassRows, restarts: bool) -> dict[str, list[int]]:
+        numbers[split] = own = sorted(name for name in classes if isinstance(name, int))
+        # The same numbers as in train are the same classes. Fewer of them, from the same start, are a new count.
+        counted = own == numbers["train"][: len(own)] != numbers["train"] and own == list(range(*_span(own)))
+        prefix = split if restarts or (may_restart and counted) else "class"
+        named = {name if isinstance(name, str) else f"{prefix}-{name:06d}": rows for name, rows in classes.items()}
+        seen[split] = list(named)
+        refuse_shared_classes(seen, root)
+        return {name: sorted(rows) for name, rows in sorted(named.items())}
+
+    return name_classes
+
+
+def _span(numbers: list[int]) -> tuple[int, int]:
+    return (numbers[0], numbers[0] + len(numbers)) if numbers else (0, 0)
+
+
+def _unlabelled(content: Any) -> Contents:
+    if isinstance(content, dict):
+        content = content[next((key for key in IMAGE_KEYS if key in content), "images")]
+    images = rows_of(content)
+    return Contents({}, images.__getitem__, len(images))
+
+
+def _opened(path: Path, scratch: Path) -> contextlib.AbstractContextManager[Any]:
+    if path.suffix.lower() in (".npz", ".npy"):
+        return open_arrays(path, scratch)
+    return contextlib.nullcontext(load_pickle(path))
 
 
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no entry {error}" if isinstance(error, KeyError) else str(error)
         raise MetasplitError(
-            f"{path} does not hold what its name says: {cause}. Get the published file again."
+            f"{path} does not hold what its name says: {cause[:200]}. Get the published file again, or move it."
         ) from error

@@ -1,69 +1,97 @@
-"""Folders of classes: one for each split, or one for all."""
+"""Class folders: what is a class in them, and train/, val/ and test/ that hold them."""
 
-import numpy as np
+import logging
+import re
+from pathlib import Path
 
-from metasplit.data.readers.base import (
-    SPELLINGS,
+from metasplit.data.filesystem import (
     ClassFiles,
-    Found,
-    Request,
     class_folders,
-    find_splits,
-    from_files,
+    entries,
+    holds_images,
     images_under,
-    normalised,
+    is_folder,
+    named_subfolders,
     subfolders,
 )
-from metasplit.data.readers.image_lists import holds_few_shot_splits, ilsvrc_folder
-from metasplit.data.readers.tables import find_class_lists, read_class_names
+from metasplit.data.images import is_image
+from metasplit.data.readers.base import Found, Request, from_files, name_files
+from metasplit.data.readers.triples import SPELLINGS, find_splits, triples_among
 from metasplit.errors import MetasplitError
+
+NUMBERED_CLASS = re.compile(r"(char(acter)?|class|letter|symbol)[ _-]?\d+", re.IGNORECASE)
+
+logger = logging.getLogger(__name__)
 
 
 def read_split_folders(request: Request) -> Found | None:
     """{train,val,test}/<class>/<image>."""
     # A class may itself be called "train" or "test"; a split's folder holds further folders.
+    holders = [path for path in subfolders(request.root) if _names_a_split(path) and _holds_classes(path)]
     spellings = {spelling for known in SPELLINGS.values() for spelling in known}
-    if not any(path.name.lower() in spellings and subfolders(path) for path in subfolders(request.root)):
-        return None
-    folders = find_splits(request.root, "{}")
+    if any(path.name.lower() in spellings for path in holders):
+        folders = find_splits(request.root, "{}")
+    else:
+        others = list(triples_among(holders).values())
+        folders = others[0] if len(others) == 1 and len(holders) == 3 else None
     if folders is None:
         return None
-    return from_files("class folders", {split: class_folders(path) for split, path in folders.items()}, request)
+    splits = {split: classes_in(path, request) for split, path in folders.items()}
+    return from_files("class folders", f"the folders {name_files(folders.values())}", splits, request)
 
 
-def read_class_lists(request: Request) -> Found | None:
-    """One folder of classes, and three lists that name the classes of each split in their first column."""
-    root, lists = request.root, find_class_lists(request)
-    if lists is None or (holds_few_shot_splits(root) and not request.settings.lists):
-        return None
-    parent = ilsvrc_folder(root) or next((root / name for name in ("data", "images") if (root / name).is_dir()), root)
-    present = {normalised(path.name): path for path in subfolders(parent)}
-    splits: dict[str, ClassFiles] = {split: {} for split in lists}
-    for split, path in lists.items():
-        for line, name in read_class_names(path):
-            splits[split][name] = images_under(present[name]) if name in present else []
-            if not splits[split][name]:
-                raise MetasplitError(
-                    f"{path}, line {line}, lists {name!r}, but {parent / name} has no images. "
-                    "Add them or delete the row."
-                )
-    return from_files("class folders with class lists", splits, request, lists)
-
-
-def read_one_folder(request: Request) -> Found | None:
-    """<class>/<image>, dealt into splits by `data.seed`. A benchmark has a published split, so only own images are."""
-    folders = subfolders(request.root)
-    if request.settings.name != "folder" or len(folders) < 2 or not any(map(images_under, folders)):
-        return None
-    classes = class_folders(request.root)
-    held_out = max(min(5, len(classes) // 3), round(request.settings.holdout * len(classes)))
-    if held_out < 2 or len(classes) - 2 * held_out < 2:
+def classes_in(folder: Path, request: Request) -> ClassFiles:
+    """A benchmark's classes are known to be the innermost folders. Of a user's own, that cannot be known."""
+    outer = named_subfolders(folder)
+    nested = {name: inner for name, path in outer.items() if len(inner := _only_subfolders(path)) > 1}
+    if request.settings.name == "omniglot":
+        return {name: files for group, path in outer.items() for name, files in characters(group, path).items()}
+    if not nested:
+        return class_folders(folder)
+    inner_names = [path.name for inner in nested.values() for path in inner]
+    distinct = len(set(inner_names)) == len(inner_names)
+    first = next(iter(nested.values()))
+    if 2 * len(nested) > len(outer) and (distinct or all(map(NUMBERED_CLASS.fullmatch, inner_names))):
+        if request.settings.name != "folder" and distinct:
+            return {name: files for path in outer.values() for name, files in class_folders(path).items()}
         raise MetasplitError(
-            f"{request.root} has {len(classes)} class folders, too few for three splits of two or more. "
-            "Add classes, lower data.holdout, or train on other data and give these to `predict`."
+            f"The folders in {folder} hold nested folders that could be the classes, such as {first[0]}. For "
+            "<alphabet>/<character>/ set data=omniglot. Otherwise name the classes, as `outer` or as `outer/inner`, "
+            "in train.txt, val.txt and test.txt at data.lists."
         )
-    names = list(classes)
-    dealt = [names[index] for index in np.random.default_rng(request.settings.seed).permutation(len(names))]
-    parts = {"test": dealt[:held_out], "val": dealt[held_out : 2 * held_out], "train": dealt[2 * held_out :]}
-    splits = {split: {name: classes[name] for name in part} for split, part in parts.items()}
-    return from_files("one folder of classes", splits, request)
+    logger.warning(
+        "%s holds only nested folders, such as %s and %s, which count as one class. If they are classes themselves, "
+        "name them as `outer/inner` in lists at data.lists.",
+        *(first[0].parent, first[0].name, first[1].name),
+    )
+    return class_folders(folder)
+
+
+def characters(name: str, folder: Path) -> ClassFiles:
+    """The characters of an alphabet, or the folder itself if it is one."""
+    if (folder / "rot000").is_dir():  # the others are turned copies, which data.rotations makes by itself
+        return {name: images_under(folder / "rot000")}
+    inner = [path for path in subfolders(folder) if path.name != "images"]
+    if not inner:
+        return {name: images_under(folder)}
+    classes = class_folders(folder)
+    for character, path in named_subfolders(folder).items():
+        if (path / "rot000").is_dir():
+            classes[character] = images_under(path / "rot000")
+    return {f"{name}/{character}": files for character, files in classes.items()}
+
+
+def _only_subfolders(folder: Path) -> list[Path]:
+    """Those with images, if the folder has no images of its own."""
+    found = entries(folder)
+    if any(is_image(entry.name) and not is_folder(entry) for entry in found):
+        return []
+    return [Path(entry.path) for entry in found if is_folder(entry) and holds_images(entry.path)]
+
+
+def _names_a_split(folder: Path) -> bool:
+    return re.search("train|val|test|base|novel|dev", folder.name.lower()) is not None
+
+
+def _holds_classes(folder: Path) -> bool:
+    return any(path.name != "images" for path in subfolders(folder))

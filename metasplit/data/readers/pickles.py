@@ -3,10 +3,11 @@
 Nothing that a pickle names is ever called, NumPy included. Each allowed name maps to an inert stand-in.
 """
 
+import os
 import pickle
-from collections import OrderedDict
+import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from metasplit.errors import MetasplitError
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.value = np.dtype(str(code))
+        self.value = np.dtype(text(code))
         if self.value.kind not in "biufSU":
             raise ValueError(f"it holds an array of type {self.value}")
 
@@ -50,23 +51,45 @@ def _keep_as_text(text: str, encoding: str) -> str:
     return text
 
 
-_STAND_INS = {
+_STAND_INS: dict[str, Any] = {
     "numpy.ndarray": None,
     "numpy.dtype": _Dtype,
     "numpy.core.multiarray._reconstruct": lambda *_: PickledArray(),
     "numpy.core.multiarray.scalar": lambda dtype, content: np.asarray(PickledArray(content, dtype)).item(),
     "numpy.core.numeric._frombuffer": PickledArray,
     "_codecs.encode": _keep_as_text,
-    "collections.OrderedDict": OrderedDict,
+    "collections.OrderedDict": dict,
+    "collections.defaultdict": lambda *_: {},
+    "builtins.list": None,  # named as a defaultdict's factory
+    "__builtin__.list": None,
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Bounded:
+    """A file that is never asked for more than it has, whatever length a damaged pickle states."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size, self.readline = file, os.fstat(file.fileno()).st_size, file.readline
+
+    def read(self, count: int) -> bytes:
+        if count > self._size:
+            raise EOFError("it ends too soon")
+        return self._file.read(count)
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one in Python, because the one in C fills gigabytes of memory for one damaged index into its memo."""
+
+    def _load_bytearray(self: Any) -> None:
+        self.append(self.read(*struct.unpack("<Q", self.read(8))))
+
+    dispatch: ClassVar[Any] = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: _load_bytearray}
+
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy._core", "numpy.core")
         if key not in _STAND_INS:
             raise ValueError(f"it asks for {module}.{name}, which is not plain data and could run code")
-        stand_in: Any = _STAND_INS[key]
+        stand_in = _STAND_INS[key]
         # A fresh wrapper, because a pickle can set attributes on whatever it is handed.
         return lambda *arguments: stand_in(*arguments)
 
@@ -75,14 +98,21 @@ def load_pickle(path: Path) -> Any:
     refuse_failed_download(path)
     try:
         with path.open("rb") as file:
-            content = _Unpickler(file, encoding="latin1").load()
-    except (EOFError, pickle.UnpicklingError) as error:
-        raise MetasplitError(f"{path} is cut short or is not a pickle ({error}). Download it again.") from error
+            content = _Unpickler(_Bounded(file), encoding="latin1").load()  # type: ignore[arg-type]
+        return _with_text_keys(content) if isinstance(content, dict) else content
+    except (EOFError, pickle.UnpicklingError, struct.error, LookupError) as error:
+        raise MetasplitError(f"{path} is cut short or is not a pickle. Download it again.") from error
     except Exception as error:
         raise MetasplitError(
-            f"Refused {path}: {error or type(error).__name__}. Get the published file again."
+            f"Refused {path}: {str(error)[:200] or type(error).__name__}. Get the published file again."
         ) from error
-    return {text(key): value for key, value in content.items()} if isinstance(content, dict) else content
+
+
+def _with_text_keys(content: dict[Any, Any]) -> dict[Any, Any]:
+    renamed = {text(key) if isinstance(key, bytes) else key: value for key, value in content.items()}
+    if len(renamed) < len(content):
+        raise ValueError("it has one key twice, as text and as bytes")
+    return renamed
 
 
 def refuse_failed_download(path: Path) -> None:
@@ -100,4 +130,6 @@ def refuse_failed_download(path: Path) -> None:
 
 
 def text(name: object) -> str:
+    if not isinstance(name, str | bytes | int):
+        raise ValueError(f"it has a {type(name).__name__} where a name belongs")
     return name.decode("latin1") if isinstance(name, bytes) else str(name)

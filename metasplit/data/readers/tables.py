@@ -1,12 +1,32 @@
-"""Split lists, as their authors published them or as a spreadsheet saved them again."""
+"""Lists in CSV and text files, as their authors published them or as a spreadsheet saved them again."""
 
+import contextlib
 import csv
 import io
+import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.readers.base import Request, find_splits, normalised, subfolders
+from metasplit.data.images import SUFFIXES
+from metasplit.data.readers.listing import (
+    FILE_KEYS,
+    LABEL_KEYS,
+    RARER_FILE_KEYS,
+    RARER_LABEL_KEYS,
+    Entry,
+    as_path,
+    key_of,
+    read_text,
+    short,
+)
+from metasplit.data.readers.triples import split_named
 from metasplit.errors import MetasplitError
+
+SPLIT_KEYS = ("split", "metasplit", "subset", "set", "partition", "phase")
+TITLE_ROWS = 10
+IMAGE_THEN_SPACE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))})) +(\S.*)", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -14,59 +34,161 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def _list_folders(request: Request) -> list[Path]:
-    """Where split lists may be."""
-    if request.settings.lists:
-        return [Path(request.settings.lists).expanduser()]
-    splits = request.root / "splits"
-    return [request.root, request.root / "split", splits, *(subfolders(splits) if splits.is_dir() else [])]
+class Columns(NamedTuple):
+    start: int
+    """The position of the first row of data."""
+    header: list[str]
+    file: int | None
+    label: int | None
 
 
-def find_lists(request: Request, *patterns: str) -> dict[str, Path] | None:
-    found = [lists for folder in _list_folders(request) if (lists := find_splits(folder, *patterns))]
-    if len(found) > 1:
-        first, second = (lists["train"].parent for lists in found[:2])
-        raise MetasplitError(f"Both {first} and {second} hold split lists. Choose one with data.lists.")
-    return found[0] if found else None
+def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
+    """Images with their classes, or classes alone. With `all_splits`, a column may give each row's split."""
+    rows = _read_rows(path)
+    split = _split_column(rows) if all_splits else None
+    columns = _image_columns(path, rows, split) or _class_columns(rows, split)
+    body = rows[columns.start :]
+    if not body:
+        raise MetasplitError(f"{path} has a header and no rows. Get the split list again.")
+    if columns.file is not None:
+        _refuse_stray_cells(path, body, columns)
+    listed: list[Entry] = []
+    for line, cells in body:
+        file, label, word = (_cell(cells, column) for column in (columns.file, columns.label, split))
+        if file == "" or label == "":
+            lacking = "a class" if file is None else "a file name or a label"
+            raise MetasplitError(f"{path}, line {line}, lacks {lacking}. Complete or delete the row.")
+        named = None if word is None else split_named(word)
+        if word is not None and named is None:
+            raise MetasplitError(f"{path}, line {line}, names the split {short(word)}. Write train, val or test.")
+        if file is None:
+            header = not listed and key_of(label or "") in (*LABEL_KEYS, *RARER_LABEL_KEYS, "name")
+            listed.append(Entry(path, f"line {line}", as_path(label or ""), split=named, may_be_header=header))
+        else:
+            listed.append(Entry(path, f"line {line}", as_path(file), label, is_image=True, split=named))
+    return listed
 
 
-def find_class_lists(request: Request) -> dict[str, Path] | None:
-    lists = find_lists(request, "{}.txt") or find_lists(request, "{}.csv")
-    if lists is None and request.settings.lists:
-        raise MetasplitError(
-            f"data.lists={request.settings.lists} has no train, val and test lists (.txt or .csv). Check the path."
-        )
-    return lists
-
-
-def read_class_names(path: Path) -> list[tuple[int, str]]:
-    """The line and name of each class: a whole line of a text file, or the first column of a CSV file."""
-    rows = read_rows(path, "\t" if path.suffix.lower() == ".txt" else ",;\t")
-    return [(line, cells[0].replace("\\", "/").rstrip("/")) for line, cells in rows]
-
-
-def read_rows(path: Path, delimiters: str = ",;\t") -> list[Row]:
+def _read_rows(path: Path) -> list[Row]:
     """The rows that are not empty, with cells stripped."""
-    try:
-        text = normalised(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, “CSV UTF-8”).") from None
-    except OSError as error:
-        raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if "\0" in text:
-        raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-    if text.lstrip().lower().startswith(("<!doctype", "<html")):
-        raise MetasplitError(f"{path} is a web page, not a split list. Download the raw file again.")
+    text = read_text(path)
     lines = text.splitlines()
-    delimiter = max(delimiters, key=lambda candidate: sum(candidate in line for line in lines))
+    delimiter = max(",;\t", key=lambda candidate: sum(candidate in line for line in lines))
+    rows = _parse(path, text, delimiter)
+    if path.suffix.lower() not in (".csv", ".tsv") and not _is_table(rows):
+        rows = _parse(path, text, "\t")  # a class's name may hold commas
+    if rows and rows[0].cells[0].lower().startswith("sep="):  # Excel's hint
+        del rows[0]
+    if not rows:
+        raise MetasplitError(f"{path} is empty. Get the split list again.")
+    for _, cells in rows:
+        if len(cells) == 1 and (match := IMAGE_THEN_SPACE.fullmatch(cells[0])):
+            cells[:] = match.groups()
+    return rows
+
+
+def _parse(path: Path, text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise MetasplitError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
-    rows = [row for row in rows if any(row.cells)]
-    if rows and rows[0].cells[0].lower().startswith("sep="):  # Excel's hint
-        del rows[0]
-    if not rows:
-        raise MetasplitError(f"{path} is empty. Get the split list again.")
-    return rows
+    return [row for row in rows if any(row.cells)]
+
+
+def _is_table(rows: list[Row]) -> bool:
+    top = [row.cells for row in rows[: 2 * TITLE_ROWS] if len(row.cells) > 1]
+    return any(map(_image_cells, top)) or _split_column(rows) is not None
+
+
+def _split_column(rows: list[Row]) -> int | None:
+    for row in rows[:TITLE_ROWS]:
+        if len(row.cells) > 1 and (named := _named(row.cells, SPLIT_KEYS)):
+            return named[0]
+    for column in range(len(rows[-1].cells)) if rows and len(rows[-1].cells) > 1 else ():
+        splits = [split_named(_cell(row.cells, column) or "") for row in rows[-200:]]
+        if splits.count(None) <= len(splits) // 5:
+            return column
+    return None
+
+
+def _image_columns(path: Path, rows: list[Row], split: int | None) -> Columns | None:
+    first = next((at for at, row in enumerate(rows[: 2 * TITLE_ROWS]) if _image_cells(row.cells)), None)
+    above = rows[: min(TITLE_ROWS, len(rows) if first is None else first)]
+    vocabularies = [*_declared_columns(path), (FILE_KEYS, LABEL_KEYS)]
+    vocabularies += [((*FILE_KEYS, *RARER_FILE_KEYS), keys) for keys in (LABEL_KEYS, RARER_LABEL_KEYS)]
+    for file_keys, label_keys in vocabularies:
+        for at, row in enumerate(above):
+            files, labels = _named(row.cells, file_keys), _named(row.cells, label_keys)
+            if first is not None and len(files) != 1:
+                files = _image_cells(rows[first].cells)
+            if len(files) == 1 and labels and files[0] not in labels and len(row.cells) > files[0]:
+                return Columns(at + 1, row.cells, files[0], _one_label(path, rows[at + 1 :], row.cells, labels))
+    if first is None:
+        return None
+    cells = rows[first].cells
+    file, *more_files = _image_cells(cells)
+    others = [column for column, cell in enumerate(cells) if cell and column not in (file, split)]
+    # A row above the first image that looks like a file is data, such as a picture of another format.
+    if more_files or len(others) > 1 or any(re.search(r"\.\w{2,4}$", _cell(row.cells, file) or "") for row in above):
+        raise MetasplitError(
+            f"{path} starts with {short(rows[0].cells[:4])}, not with the header `filename,label`. Add that line."
+        )
+    return Columns(first, [], file, others[0] if others else None)
+
+
+def _class_columns(rows: list[Row], split: int | None) -> Columns:
+    for at, row in enumerate(rows[:TITLE_ROWS]):
+        if sum(map(bool, row.cells)) > 1:
+            labels = _named(row.cells, ("wnid", *LABEL_KEYS, *RARER_LABEL_KEYS, "name"))
+            if labels or (split is not None and not split_named(_cell(row.cells, split) or "")):
+                return Columns(at + 1, row.cells, None, labels[0] if labels else int(split == 0))
+            break
+    return Columns(0, [], None, int(split == 0))
+
+
+def _declared_columns(table: Path) -> list[tuple[Sequence[str], Sequence[str]]]:
+    """Meta-Album names the columns in an info.json. Any other file of that name means nothing here."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        info = json.loads(table.with_name("info.json").read_bytes())
+        return [([key_of(info["image_column_name"])], [key_of(info["category_column_name"])])]
+    return []
+
+
+def _one_label(path: Path, body: list[Row], header: list[str], labels: list[int]) -> int:
+    """Several columns may give the class, as a name and as a number, if they agree."""
+    for other in labels[1:]:
+        pairs = {(_cell(row.cells, labels[0]), _cell(row.cells, other)) for row in body}
+        if any(len(set(values)) != len(pairs) for values in zip(*pairs, strict=True)):
+            raise MetasplitError(
+                f"The columns {header[labels[0]]} and {header[other]} of {path} give different classes. Rename one."
+            )
+    return labels[0]
+
+
+def _refuse_stray_cells(path: Path, body: list[Row], columns: Columns) -> None:
+    """An unquoted separator would cut a name short. FEAT's last column spans many cells, but the same in each row."""
+    widths = [max(column for column, cell in enumerate(row.cells) if cell) + 1 for row in body]
+    width = len(columns.header) or widths[0]
+    if width - 1 not in (columns.file, columns.label) and len(set(widths)) == 1:
+        return
+    for row, found in zip(body, widths, strict=True):
+        if found > width:
+            raise MetasplitError(
+                f"{path}, line {row.line}, has more cells than the {'header' if columns.header else 'first row'}. "
+                "Quote names that hold the separator."
+            )
+
+
+def _named(cells: list[str], keys: Sequence[str]) -> list[int]:
+    """The columns with one of these names, in the order of `keys`."""
+    names = [key_of(cell) for cell in cells]
+    return [column for key in dict.fromkeys(keys) for column, name in enumerate(names) if name == key]
+
+
+def _image_cells(cells: list[str]) -> list[int]:
+    return [column for column, cell in enumerate(cells) if cell.lower().endswith(SUFFIXES)]
+
+
+def _cell(cells: list[str], column: int | None) -> str | None:
+    return None if column is None else cells[column] if column < len(cells) else ""

@@ -1,0 +1,169 @@
+"""Looks at users' folders: the same names in the same order under any locale, and no link that hides or repeats."""
+
+import errno
+import logging
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from metasplit.data.images import is_hidden, is_image
+from metasplit.errors import MetasplitError
+
+ClassFiles = dict[str, list[str]]
+NEVER_FOLDERS = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".pdf", ".zip", ".tar", ".gz", ".tgz")
+
+logger = logging.getLogger(__name__)
+
+
+def user_path(key: str, value: str) -> Path:
+    """With `~` expanded. It need not exist, but it can be resolved."""
+    try:
+        path = Path(value).expanduser()
+    except RuntimeError:
+        raise MetasplitError(
+            f"{key}={value} starts with the home folder of an unknown user. Give the full path."
+        ) from None
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        if link := next((part for part in (path, *path.parents) if part.is_symlink() and not part.exists()), None):
+            raise MetasplitError(f"{key}={value}: {describe_broken_link(link)}") from None
+    except OSError as error:
+        cause = "it runs into a loop of links" if error.errno == errno.ELOOP else error.strerror
+        raise MetasplitError(f"Cannot reach {key}={value}: {cause}. Check the path.") from error
+    except ValueError as error:
+        raise MetasplitError(f"{key}={value!r} cannot be a path here ({error}). Check it.") from error
+    return path
+
+
+def normalised(text: str) -> str:
+    """macOS stores an accented letter as two code points, and others as one."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def name_of(path: Path | os.DirEntry[str]) -> str:
+    """As a list would spell it: read as UTF-8, whatever the locale made of its bytes."""
+    name = path.name
+    return name if name.isascii() else normalised(os.fsencode(name).decode("utf-8", "surrogateescape"))
+
+
+def entries(folder: str | Path, wanted: Callable[[os.DirEntry[str]], bool] = bool) -> list[os.DirEntry[str]]:
+    """What is in a folder, hidden names aside, sorted by name."""
+    try:
+        with os.scandir(folder) as found:
+            visible = [entry for entry in found if wanted(entry) and not is_hidden(entry.name)]
+    except OSError as error:
+        if os.path.islink(folder) and not os.path.exists(folder):
+            raise MetasplitError(describe_broken_link(folder)) from error
+        raise MetasplitError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from error
+    return sorted(visible, key=lambda entry: (name_of(entry), entry.name))
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a loop of links
+        return False
+
+
+def subfolders(folder: str | Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(folder, is_folder)]
+
+
+def named_subfolders(folder: Path) -> dict[str, Path]:
+    """For where each folder counts, so that none may go missing."""
+    refuse_broken_links(folder)
+    named: dict[str, Path] = {}
+    for path in subfolders(folder):
+        if (first := named.setdefault(name_of(path), path)) != path:
+            raise twins(first, path)
+    return named
+
+
+def twins(first: Path, second: Path) -> MetasplitError:
+    spelt = " and ".join(ascii(os.fsencode(path.name).decode("utf-8", "replace")) for path in (first, second))
+    return MetasplitError(
+        f"{first.parent} holds {name_of(first)} twice, under names that differ only in Unicode form: {spelt}. "
+        "Merge them, or rename one."
+    )
+
+
+def refuse_broken_links(folder: Path) -> None:
+    for entry in entries(folder, os.DirEntry.is_symlink):
+        _refuse_if_broken(entry)
+
+
+def describe_broken_link(link: str | Path) -> str:
+    problem = "does not exist"
+    try:
+        os.stat(link)
+    except OSError as error:
+        problem = {errno.ELOOP: "is a loop of links", errno.EACCES: "you may not read"}.get(error.errno or 0, problem)
+    return f"{link} is a link to {os.readlink(link)}, which {problem}. Repair or remove the link."
+
+
+def images_under(folder: str | Path, skipped: list[str] | None = None, above: tuple[str, ...] = ()) -> list[str]:
+    """The images in a folder and below it. Other files are added to `skipped`."""
+    found, above = [], (*above, os.path.realpath(folder))
+    for entry in entries(folder):
+        if is_folder(entry):
+            if _leads_back(entry, above):
+                raise MetasplitError(f"{entry.path} is a loop of links: it leads to a folder that holds it. Remove it.")
+            found += images_under(entry.path, skipped, above)
+            continue
+        _refuse_if_broken(entry)
+        if is_image(entry.name) and entry.is_file():  # opening a pipe would wait for ever
+            found.append(entry.path)
+        elif skipped is not None:
+            skipped.append(entry.path)
+    return found
+
+
+def walk(folder: str | Path, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
+    """For searching: all that can be reached below a folder, lazily and in no order."""
+    inner, above = [], (*above, os.path.realpath(folder))
+    try:
+        with os.scandir(folder) as found:
+            for entry in found:
+                if not is_hidden(entry.name):
+                    yield entry
+                    if is_folder(entry) and not _leads_back(entry, above):
+                        inner.append(entry.path)
+    except OSError:
+        return
+    for path in inner:
+        yield from walk(path, above)
+
+
+def holds_images(folder: str | Path) -> bool:
+    return any(is_image(entry.name) for entry in walk(folder))
+
+
+def class_folders(folder: Path) -> ClassFiles:
+    """Each subfolder is a class, with all the images below it."""
+    skipped = [entry.path for entry in entries(folder) if is_image(entry.name) and not is_folder(entry)]  # of no class
+    classes = {}
+    for name, path in named_subfolders(folder).items():
+        classes[name] = images_under(path, skipped)
+        if not classes[name]:
+            raise MetasplitError(
+                f"The class folder {path} holds no JPEG, PNG or other known images. Fill or remove it."
+            )
+    report_skipped(skipped)
+    return classes
+
+
+def report_skipped(files: Sequence[str]) -> None:
+    if files := [file for file in files if os.path.basename(file).lower() not in ("thumbs.db", "desktop.ini")]:
+        suffixes = ", ".join(sorted({Path(file).suffix.lower() or "no suffix" for file in files}))
+        logger.warning("Passed over %d files (%s), such as %s.", len(files), suffixes, files[0])
+
+
+def _refuse_if_broken(entry: os.DirEntry[str]) -> None:
+    if entry.is_symlink() and not os.path.exists(entry.path) and not entry.name.lower().endswith(NEVER_FOLDERS):
+        raise MetasplitError(describe_broken_link(entry.path))
+
+
+def _leads_back(entry: os.DirEntry[str], above: tuple[str, ...]) -> bool:
+    return entry.is_symlink() and any(Path(path).is_relative_to(os.path.realpath(entry.path)) for path in above)

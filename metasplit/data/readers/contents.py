@@ -1,0 +1,130 @@
+"""Finds the images and their classes in what a pickle or a NumPy file holds."""
+
+import io
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from metasplit.data.filesystem import normalised
+from metasplit.data.images import ImageShape, conform, decode
+from metasplit.data.readers.npz import NpyRows
+from metasplit.data.readers.pickles import PickledArray, text
+
+IMAGE_KEYS = ("image_data", "data", "images", "features", "imgs", "x", "X")
+LABEL_KEYS = ("label_specific", "labels", "targets", "label", "fine_labels", "y", "Y")
+
+ClassRows = dict[str | int, list[int]]
+"""A class that has no name goes by its number."""
+
+
+class Contents(NamedTuple):
+    classes: ClassRows
+    row: Callable[[int], Any]
+    total: int
+    labelled: bool = True
+    """False where a class is only a position in the file."""
+
+
+def contents_of(content: Any) -> Contents:
+    """Images beside their labels, a mapping from each class to its images, or one array (class, image, ...)."""
+    if isinstance(content, tuple | list) and len(content) == 2:
+        content = {"images": content[0], "labels": content[1]}
+    if not isinstance(content, Mapping):
+        content = {"images": content}
+    key = next((key for key in IMAGE_KEYS if key in content), None)
+    if key is None:
+        return _by_class(content)
+    images = rows_of(content[key])
+    if len(getattr(images, "shape", ())) == 5 and not any(key in content for key in LABEL_KEYS):
+        count, each = images.shape[:2]
+        classes: ClassRows = {number: list(range(number * each, (number + 1) * each)) for number in range(count)}
+        return Contents(classes, lambda row: images[divmod(row, each)], count * each, labelled=False)
+    return Contents(classes_of(content), images.__getitem__, len(images))
+
+
+def classes_of(content: Mapping[str, Any]) -> ClassRows:
+    if "class_dict" in content:
+        return _renamed({name: _vector(rows) for name, rows in content["class_dict"].items()}, lambda name: name)
+    key = next((key for key in LABEL_KEYS if key in content), None)
+    if key is None:
+        raise ValueError("it has no entry `labels`")
+    rows = defaultdict(list)
+    for row, label in enumerate(_vector(content[key])):
+        rows[label].append(row)
+    names = content.get("label_specific_str", {})
+    names = names if isinstance(names, Mapping) else dict(enumerate(_vector(names)))
+    names = names or {label: name for name, label in content.get("catname2label", {}).items()}
+    return _renamed(rows, lambda label: text(names[label]) if names else label)
+
+
+def rows_of(images: Any) -> Any:
+    if isinstance(images, PickledArray):
+        images = np.asarray(images)
+    if not isinstance(images, list | tuple | np.ndarray | NpyRows) or 0 in getattr(images, "shape", ()):
+        raise ValueError("it has no array or list of images")
+    return images
+
+
+def pixels_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> np.ndarray:
+    """From an encoded picture, or from an array with its channels first, last or absent."""
+    if isinstance(item, str | bytes | bytearray):
+        return decode(io.BytesIO(item.encode("latin1") if isinstance(item, str) else item), shape, name)
+    if not isinstance(item, PickledArray | np.ndarray):
+        raise ValueError(f"an image is a {type(item).__name__}, not an array")
+    pixels = np.asarray(item)
+    if pixels.dtype == np.uint8 and pixels.shape[1:] in ((), (1,)) and not isinstance(item, np.ndarray):
+        return decode(io.BytesIO(pixels.tobytes()), shape, name)
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
+        raise ValueError(f"an image has the shape {pixels.shape}, not (rows, columns, 3)")
+    if pixels.dtype != np.uint8:
+        whole = pixels.dtype.kind in "iuf" and np.array_equal(pixels, np.clip(pixels, 0, 255).round())
+        if not whole or pixels.max() == 1:
+            raise ValueError(f"its {pixels.dtype} values are not pixels from 0 to 255; save them as uint8")
+        pixels = pixels.astype(np.uint8)
+    pixels = pixels.reshape(*pixels.shape[:2], -1)[..., :: -1 if bgr else 1]
+    if pixels.shape == (shape.size, shape.size, shape.channels):
+        return pixels
+    return conform(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]), shape)
+
+
+def _by_class(content: Mapping[Any, Any]) -> Contents:
+    if not all(isinstance(images, list | tuple | PickledArray | NpyRows) for images in content.values()):
+        raise ValueError(f"it has no entry `images` or `data`, only {str(list(content)[:4])[:100]}")
+    groups = {name: rows_of(images) for name, images in content.items()}
+    places: list[tuple[Any, int]] = []
+    classes = {}
+    for name, images in groups.items():
+        classes[name] = list(range(len(places), len(places) + len(images)))
+        places += [(images, index) for index in range(len(images))]
+    numbered = _renamed(classes, lambda name: int(name) if isinstance(name, str) and name.isdecimal() else name)
+    return Contents(numbered, lambda row: places[row][0][places[row][1]], len(places))
+
+
+def _renamed(rows: Mapping[Any, list[int]], name_for: Callable[[Any], Any]) -> ClassRows:
+    classes: ClassRows = {}
+    for label, members in rows.items():
+        name = name_for(label)
+        if isinstance(name, float) and name.is_integer():
+            name = int(name)
+        classes[name if type(name) is int else normalised(text(name))] = members
+    if len(classes) != len(rows):
+        raise ValueError("two classes have one name")
+    return classes
+
+
+def _vector(values: Any) -> list[Any]:
+    """Never through NumPy from a list, which can be nested to any size in a few bytes."""
+    if isinstance(values, PickledArray | np.ndarray | NpyRows):
+        array = np.asarray(values)
+        if array.size and array.size == max(array.shape, default=1):
+            return array.ravel().tolist()
+    elif isinstance(values, list | tuple):
+        flat = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+        if all(isinstance(value, int | float | str | bytes) for value in flat):
+            return flat
+    raise ValueError("its labels are not one number or name for each image")

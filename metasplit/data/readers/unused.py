@@ -1,0 +1,127 @@
+"""Makes sure that no split is passed over in silence."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from metasplit.data.filesystem import normalised
+from metasplit.data.readers.base import Found, Request
+from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_list, readable_lists
+from metasplit.data.readers.places import (
+    ARRAY_SUFFIXES,
+    LIST_SUFFIXES,
+    UNREAD_BINARY_SUFFIXES,
+    documents,
+    list_folders,
+    usual_list_folders,
+)
+from metasplit.data.readers.triples import SPELLINGS, SPLIT_OF, find_splits, split_named, triples_among
+from metasplit.errors import MetasplitError
+
+PLAIN_WORDS = {word for known in SPELLINGS.values() for word in known}
+
+logger = logging.getLogger(__name__)
+
+
+def refuse_unread_splits(request: Request, classes: Collection[str], understood: Path | None = None) -> None:
+    """Called before classes are dealt at random, when no list beside them could be followed."""
+    for folder in list_folders(request.root):
+        files, lists = documents(folder), readable_lists([folder])
+        for file in files:
+            listed = lists.get(file)
+            if listed and labels_images(listed) and (len(classes_by_split(listed)) > 1 or not _splits_in_name(file)):
+                if len(classes_by_split(listed)) > 1:
+                    _say_it_divides_images(file)
+                elif file != understood and listed[0].label and not {entry.label for entry in listed} & set(classes):
+                    logger.warning("The folders are the classes. To take them from %s, give it as data.lists.", file)
+            elif file != understood and _looks_like_a_split(file, files, set(classes)):
+                if file.stem.lower() in PLAIN_WORDS:
+                    find_splits(folder, "{}" + file.suffix)
+                if file.suffix.lower() in LIST_SUFFIXES:
+                    read_list(file, all_splits=not _splits_in_name(file))  # its own fault, if it has one, says more
+                raise MetasplitError(
+                    f"{file} looks like a split, but not like one that can be followed, and dealing the classes at "
+                    "random would ignore it. Name each split's classes in train.txt, val.txt and test.txt at "
+                    "data.lists, or move the file if it is no split."
+                )
+
+
+def report_lists_above(root: Path) -> None:
+    """Giving the folder of images as the root is the way to set a split aside, but it may be a slip."""
+    if root.name.lower() in ("images", "data"):
+        with contextlib.suppress(MetasplitError):
+            folders = [folder for folder in usual_list_folders(root.parent) if folder.is_dir()]
+            for file, classes in (other for folder in folders for other in _other_splits(folder, set())):
+                if len(classes) > 1:
+                    logger.warning("%s gives a split, but lies outside data.root. To use it, set data.lists.", file)
+
+
+def report_contrary_lists(found: Found, folders: Collection[Path]) -> None:
+    """Where one split was taken, and another beside it says otherwise."""
+    if not isinstance(found.layout, Mapping):
+        return
+    taken = {name: split for split, classes in found.layout.items() for name in classes}
+    for folder in folders:
+        for file, classes in _other_splits(folder, {file for file in found.files if isinstance(file, Path)}):
+            if any(split and taken.get(name, split) != split for split, names in classes.items() for name in names):
+                logger.warning("%s gives another split, which is not used. To use it, give it as data.lists.", file)
+
+
+def _other_splits(folder: Path, used: set[Path]) -> Iterator[tuple[Path, dict[str | None, set[str]]]]:
+    files = [file for file in documents(folder) if file.suffix.lower() in LIST_SUFFIXES and file not in used]
+    for triple in triples_among(files).values():
+        with contextlib.suppress(MetasplitError):
+            listed = [entry._replace(split=split) for split, file in triple.items() for entry in read_list(file)]
+            yield triple["train"], classes_by_split(listed)
+    for file in files:
+        with contextlib.suppress(MetasplitError, OSError):
+            if file.stat().st_size < LARGEST_GUESS and not labels_images(listed := read_list(file, all_splits=True)):
+                yield file, classes_by_split(listed)
+
+
+def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -> bool:
+    words, splits = _words(file), _splits_in_name(file)
+    by_name = bool({"split", "splits"} & {*words, file.parent.name.lower()}) or file.stem.lower() in PLAIN_WORDS
+    if words[:1] in (["readme"], ["license"], ["licence"]):
+        return False
+    if file.suffix.lower() in (*ARRAY_SUFFIXES, *UNREAD_BINARY_SUFFIXES):
+        others = [other for other in neighbours if other.suffix == file.suffix and _splits_in_name(other) - splits]
+        return by_name or bool(splits and others) or (bool(splits) and "classes" in words)
+    try:
+        with file.open(encoding="utf-8-sig", errors="replace") as stream:
+            text = normalised(stream.read(LARGEST_GUESS)).replace("\0", "")
+    except OSError:
+        return by_name or bool(splits)
+    if by_name and _flags_each_image(text, classes):
+        _say_it_divides_images(file)
+        return False
+    cells = {cell.strip(" -*#") for cell in re.split(r"""[\n\t,;:=/\\"'()\[\]{}]""", text)}
+    cells |= {word for line in text.splitlines() if len(line.split()) == 2 for word in line.split()}
+    lines = {line.strip() for line in text.splitlines()}
+    # A log is full of numbers, so a class that is one counts only on a line of its own.
+    named = {name for name in classes & cells if not name.isdigit() or name in lines or f'"{name}"' in text}
+    keys = {split_named(cell) for cell in cells - classes if len(cell) < 30} - {None}
+    if splits and (len(named) < len(classes) or "classes" in words) and (len(named) > 1 or "classes" in words):
+        return True
+    return by_name or (len(keys) > 1 and len(named) > 1)
+
+
+def _flags_each_image(text: str, classes: set[str]) -> bool:
+    """As CUB's train_test_split.txt does: an image's number, then 0 or 1."""
+    rows = [line.split() for line in text.splitlines() if line.strip()]
+    return len(rows) > 2 * len(classes) and all(len(row) == 2 and row[1] in ("0", "1") for row in rows)
+
+
+def _say_it_divides_images(file: Path) -> None:
+    logger.warning("%s divides the images of each class, not the classes, so it is no few-shot split.", file)
+
+
+def _words(file: Path) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", file.stem).lower())
+
+
+def _splits_in_name(file: Path) -> set[str]:
+    words = [word.removesuffix("classes").removesuffix("set").removesuffix("list") for word in _words(file)]
+    return {SPLIT_OF[word] for word in words if word in SPLIT_OF}

@@ -99,6 +99,12 @@ class NativeKernels(PortableKernels):
         self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
         return loss, gradient
 
+    def multiply_adds(self, rounds: int) -> int:
+        """Keeps this core's multiply-add units full for a while, and returns how many they did."""
+        self._library.multiply_adds.restype = ctypes.c_int64
+        sink = torch.full((32,), 0.5, dtype=self._dtype)
+        return self._library.multiply_adds(ctypes.c_void_p(sink.data_ptr()), rounds)
+
     def _pool(self, values: Tensor, z: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         pooled, winners = self._pooled_pair(z, choice)
         sums = torch.zeros(2, self._filters, dtype=torch.float64)

@@ -103,9 +103,8 @@ static void block_backward(Block *block, real *grad, real *dw, Scratch *scratch,
         shift[c] = -beta_grad[c] * block->scale[c] / pixels - slope[c] * block->mean[c];
     }
     unpool(grad, block->choice, shift, slope, block->z, block->z, images, side, side);
-    conv_weight_grad(block->x, block->z, dw, scratch, images, side, side);
+    conv_backward(block->x, block->filter, block->z, grad, dw, scratch, images, side, side);
     FOR(c, FILTERS) FOR(k, 9 * FILTERS) dw[c * 9 * FILTERS + k] *= block->sign[c];
-    conv(block->z, block->filter, grad, scratch, images, side, side, 1);
 }
 
 /* The mean cross-entropy. A row of the head is [channel][pixel]; the features are [pixel][channel]. */

@@ -1,11 +1,16 @@
 """Conv-4's primitives in PyTorch. Tasks are channel groups: a map is (images, tasks·channels, rows, columns)."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from metasplit.models.kernels.autograd import Conv
+
+# Up to torch 2.9, max-pooling on a GPU indexes with 32 bits. The first block of 32 tasks passes that at 298 images.
+LARGEST_POOLED = 2**31 - 1
 
 
 class PortableKernels:
@@ -24,16 +29,21 @@ class PortableKernels:
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The pooled map, the winner of each window, and the mean and variance of each channel before pooling."""
-        pooled, choice = F.max_pool2d(z, 2, return_indices=True)
+        pooled, choice = map(
+            _joined, zip(*(F.max_pool2d(part, 2, return_indices=True) for (part,) in _parts(z)), strict=True)
+        )
         z = _widen(z)
         mean = z.mean((0, 2, 3))
         return pooled, choice, mean, (z - mean[:, None, None]).square_().mean((0, 2, 3))
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
         """shift + scale·z, plus `pooled` at the winner of each window."""
-        spread = torch.addcmul(shift.to(z.dtype), scale.to(z.dtype), _pixels(z)).contiguous()
-        spread.scatter_add_(1, _pixels(choice), _pixels(pooled))
-        return spread.unflatten(1, z.shape[2:]).permute(0, 3, 1, 2)
+        # Not scatter_add, whose deterministic form reads values back on older torch and so cannot be captured.
+        backward = torch.ops.aten.max_pool2d_with_indices_backward
+        spread = _joined(
+            [backward(grad, part, 2, 2, 0, 1, False, won) for part, grad, won in _parts(z, pooled, choice)]
+        )
+        return spread.add_(torch.addcmul(shift.to(z.dtype)[:, None, None], scale.to(z.dtype)[:, None, None], z))
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of `unpool` with respect to `pooled`, `shift` and `scale`."""
@@ -53,8 +63,18 @@ class PortableKernels:
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
         """ReLU(pool(conv(x) + bias)), for taps of shape (tasks·filters, 3·3·channels)."""
         weight = taps.unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
-        pooled = F.max_pool2d(Conv.apply(self, x, weight.to(x.dtype)), 2)
+        pooled = _joined([F.max_pool2d(part, 2) for (part,) in _parts(Conv.apply(self, x, weight.to(x.dtype)))])
         return (pooled + bias.to(x.dtype)[:, None, None]).relu_()
+
+
+def _parts(feature_map: Tensor, *smaller: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same few images of each, so that max-pooling can index them."""
+    maps, images = (feature_map, *smaller), max(1, LARGEST_POOLED // feature_map.shape[1:].numel())
+    return iter([maps]) if images >= len(feature_map) else zip(*(one.split(images) for one in maps), strict=True)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _pixels(feature_map: Tensor) -> Tensor:

@@ -17,7 +17,7 @@
 #endif
 
 typedef REAL real;
-enum { LANES = VECTOR_BYTES / sizeof(real), PAIR = FILTERS / LANES % 2 ? 1 : 2 };
+enum { LANES = VECTOR_BYTES / sizeof(real), PAIR = FILTERS / LANES % 2 ? 1 : 2, REGISTERS = VECTOR_BYTES == 64 ? 32 : 16 };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) mask __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t choices __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

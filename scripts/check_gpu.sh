@@ -1,11 +1,27 @@
 #!/usr/bin/env bash
-# The CUDA tests, then the benchmark, in the active environment. Arguments go to the benchmark.
-# Neither needs Hydra, data, or metasplit to be installed.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-export PYTHONPATH=.${PYTHONPATH:+:$PYTHONPATH}
-python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU.")'
-status=0
-python -m pytest tests/training/test_cuda.py || status=$?
-python scripts/benchmark.py device=cuda "$@"
+# The CUDA tests, the benchmark and a short training run of both methods, in the active environment.
+# None needs Hydra, a download, or metasplit to be installed. Arguments go to the benchmark.
+#   REPORT=DIR                      where the files go; runs/gpu-check by default
+#   TRAIN_ON="omniglot=DIR ..."     data sets to train on, in place of the generated starter set
+set -uo pipefail
+report=$(realpath -m "${REPORT:-$(dirname "$0")/../runs/gpu-check}")
+project=$(realpath "$(dirname "$0")/..")
+export PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 TQDM_DISABLE=1
+python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU.")' || exit
+mkdir -p "$report" || exit
+
+check() {
+    local status=0 workers=()
+    python -c 'import xdist' 2>/dev/null && workers=(-n "$(($(nproc) > 16 ? 8 : ($(nproc) + 1) / 2))")
+    nvidia-smi --query-gpu=name,driver_version,compute_cap,memory.total --format=csv
+    (cd "$project" && python -m pytest -q -m cuda ${workers[@]+"${workers[@]}"} tests/gpu) || status=$?
+    python "$project/scripts/benchmark.py" device=cuda output="$report/benchmark.json" "$@" || status=$?
+    python -m metasplit.benchmark.learning ${TRAIN_ON:-} || status=$?
+    echo "Took $SECONDS s, and $([ $status = 0 ] && echo passed || echo FAILED)."
+    return $status
+}
+
+check "$@" 2>&1 | tee "$report/report.txt"
+status=$?
+echo "Attach $report/report.txt to a bug report. The benchmark's figures and profile are beside it."
 exit $status

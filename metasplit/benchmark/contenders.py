@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from metasplit.benchmark.floor import Convolutions
+from metasplit.benchmark.floor import Convolutions, Passes
 from metasplit.benchmark.plain import PlainLoop, TorchoptLoop
 from metasplit.benchmark.workload import Workload
 from metasplit.data.episodes import Batch
@@ -21,7 +21,9 @@ OURS, PLAIN, TORCHOPT, FLOOR = "metasplit", "plain loop", "torchopt", "convoluti
 class Contender:
     run: Callable[[], object]
     """Works through `meta_batch` tasks."""
-    threads: int
+    threads: int = 1
+    workload: Workload | None = None
+    """Where it is metasplit, in some setting of `compute`."""
 
 
 def generic_weights(workload: Workload) -> Tensor:
@@ -53,53 +55,69 @@ def disagreement(workload: Workload) -> dict[str, float]:
     }
 
 
-def training_contenders(workload: Workload, threads: int) -> dict[str, Contender]:
-    settings, steps = workload.settings, itertools.count()
-    state = workload.step.initial_state()._replace(w0=generic_weights(workload))
-    inner = Convolutions(workload, workload.setup.plan.n1)
+def training_passes(workload: Workload) -> list[Passes]:
+    """At an even split the outer gradient costs as much as an inner one.
 
-    def convolutions() -> None:
-        # At an even split the outer gradient costs as much as an inner one. A Hessian-vector product needs one
-        # more gradient to start from, and then one pass through the first block and two through the others.
-        extra, products = (2, settings.cg.steps) if settings.method.rule == "implicit" else (0, 0)
-        inner.run(settings.inner.steps + extra + products, settings.inner.steps + extra + 2 * products)
+    A Hessian-vector product needs one more gradient to start from, and then one pass through the first block and two
+    through the others.
+    """
+    settings = workload.settings
+    extra, products = (2, settings.cg.steps) if settings.method.rule == "implicit" else (0, 0)
+    gradients = settings.inner.steps + extra
+    return [Passes(workload.setup.plan.n1, gradients + products, gradients + 2 * products)]
+
+
+def test_passes(workload: Workload) -> list[Passes]:
+    settings, steps = workload.settings, workload.settings.eval.inner_steps
+    return [Passes(settings.way * settings.shot, steps, steps), Passes(settings.way, 1, 1, backward=False)]
+
+
+def training_contenders(workloads: dict[str, Workload], threads: int) -> dict[str, Contender]:
+    """`workloads` differ in `compute` alone."""
+    workload, steps = workloads[OURS], itertools.count()
+    count, state = workload.settings.meta_batch, workload.step.initial_state()._replace(w0=generic_weights(workload))
 
     def fresh_batch() -> Batch:
-        first = next(steps) * settings.meta_batch
-        return workload.step.tasks(range(first, first + settings.meta_batch))
+        first = next(steps) * count
+        return workload.step.tasks(range(first, first + count))
 
-    def stepping(loop: PlainLoop) -> Contender:
+    def ours(own: Workload) -> Contender:
+        return Contender(lambda: own.step(state, next(steps)), workload=own)
+
+    def theirs(loop: PlainLoop) -> Contender:
         return Contender(lambda: loop.step(fresh_batch()), threads)
 
-    ours = Contender(lambda: workload.step(state, next(steps)), 1)
-    return {
-        OURS: ours,
-        **{n: stepping(loop) for n, loop in peers(workload, state.w0).items()},
-        FLOOR: _floor(workload, convolutions),
-    }
+    ways = {name: ours(own) for name, own in workloads.items()}
+    ways |= {name: theirs(loop) for name, loop in peers(workload, state.w0).items()}
+    return ways | _floor(workload, training_passes(workload))
 
 
-def test_contenders(workload: Workload, threads: int) -> dict[str, Contender]:
-    settings, w0, indices = workload.settings, generic_weights(workload), range(workload.settings.meta_batch)
+def test_contenders(workloads: dict[str, Workload], threads: int) -> dict[str, Contender]:
+    workload = workloads[OURS]
+    w0, indices = generic_weights(workload), range(workload.settings.meta_batch)
     loop = peers(workload, w0)[PLAIN]
-    support, queries = Convolutions(workload, settings.way * settings.shot), Convolutions(workload, settings.way)
 
-    def convolutions() -> None:
-        support.run(settings.eval.inner_steps, settings.eval.inner_steps)
-        queries.run(1, 1, backward=False)
+    def ours(own: Workload) -> Contender:
+        return Contender(lambda: own.test.score(w0, indices), workload=own)
 
-    return {
-        OURS: Contender(lambda: workload.test.score(w0, indices), 1),
-        PLAIN: Contender(
-            lambda: loop.test_losses(workload.episodes.draw("test", 0, indices, workload.test.shape)), threads
-        ),
-        FLOOR: _floor(workload, convolutions),
-    }
+    plain = Contender(
+        lambda: loop.test_losses(workload.episodes.draw("test", 0, indices, workload.test.shape)), threads
+    )
+    return (
+        {name: ours(own) for name, own in workloads.items()} | {PLAIN: plain} | _floor(workload, test_passes(workload))
+    )
 
 
-def _floor(workload: Workload, convolutions: Callable[[], object]) -> Contender:
-    """Spread over the cores as the meta-step's tasks are."""
-    executor = workload.executor
+def _floor(workload: Workload, work: list[Passes]) -> dict[str, Contender]:
+    """Spread over the cores as the meta-step's tasks are. A GPU has a profile instead."""
+    if workload.hardware.device.type == "cuda":
+        return {}
+    executor, parts = workload.executor, [Convolutions(workload, passes) for passes in work]
     chunks = range(0, workload.settings.meta_batch, executor.chunk)
     each = executor.pool.map if executor.workers > 1 else map
-    return Contender(lambda: list(each(lambda _: convolutions(), chunks)), 1)
+
+    def convolve(_: int) -> None:
+        for part in parts:
+            part.run()
+
+    return {FLOOR: Contender(lambda: list(each(convolve, chunks)))}

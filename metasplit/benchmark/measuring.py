@@ -1,21 +1,30 @@
-"""Time and peak memory of one call."""
+"""Peak memory and GPU kernels of one call."""
 
 import ctypes
 import platform
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 
-def seconds(function: Callable[[], object], device: torch.device) -> float:
-    _wait_for(device)
-    start = time.perf_counter()
-    function()
-    _wait_for(device)
-    return time.perf_counter() - start
+class GpuKernel(NamedTuple):
+    name: str
+    launches: int
+    microseconds: float
+
+
+def profiled(function: Callable[[], object], device: torch.device) -> list[GpuKernel]:
+    """What the call ran on a GPU, copies included, with the slowest first. A graph counts as the kernels in it."""
+    torch.cuda.synchronize(device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize(device)
+    events = [event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [GpuKernel(event.key, event.count, event.device_time_total) for event in events]
+    return sorted(kernels, key=lambda kernel: -kernel.microseconds)
 
 
 def peak_mib(function: Callable[[], object], device: torch.device) -> float | None:
@@ -39,8 +48,3 @@ def peak_mib(function: Callable[[], object], device: torch.device) -> float | No
 
 def _high_water_kib() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

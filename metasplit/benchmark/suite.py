@@ -1,8 +1,9 @@
 """The benchmark: first that the contenders agree, then how fast each is, interleaved in one process."""
 
+import contextlib
+import itertools
 import logging
 import re
-import statistics
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -13,8 +14,9 @@ import numpy as np
 import torch
 
 from metasplit.benchmark import contenders
-from metasplit.benchmark.contenders import OURS, Contender
-from metasplit.benchmark.measuring import peak_mib, seconds
+from metasplit.benchmark.contenders import OURS
+from metasplit.benchmark.floor import peak_multiply_adds
+from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
 from metasplit.config.settings import Settings
 from metasplit.config.setup import set_up
@@ -50,35 +52,29 @@ class BenchmarkSettings(Section):
 
 
 def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
-    threads, rows = torch.get_num_threads(), []
+    threads, rows, peak = torch.get_num_threads(), [], 0.0
     cases = {(shape, method): _settings(options, shape, method) for shape in options.shapes for method in METHODS}
-    with tempfile.TemporaryDirectory() as folder:
-        for (shape, method), settings in cases.items():
-            small = replace(settings.data, size=min(options.size, 32))
-            agreement = {
-                "float64": _check(
-                    replace(settings, precision="float64", meta_batch=2, data=small), Path(folder), threads
-                ),
-                "timed": _check(
-                    replace(settings, meta_batch=1, inner=replace(settings.inner, steps=2)), Path(folder), threads
-                ),
-            }
-            workload = _workload(settings, Path(folder))
-            with workload.running():
-                timed = {method: contenders.training_contenders(workload, threads)}
-                if method == "train-train":  # every method's test episodes are the same work
-                    timed["test episodes"] = contenders.test_contenders(workload, threads)
-                for name, ways in timed.items():
-                    logger.info("Timing %s at %s", name, shape)
-                    rows += [
-                        {"shape": shape, "workload": name, **row} for row in _race(ways, workload, options.repeats)
-                    ]
-                    rows[-len(ways)] |= {"cuda_graphs": workload.executor.graph_states()}
-                    rows[-len(ways)] |= {"disagreement": agreement} if name == method else {}
+    for (shape, method), settings in cases.items():
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
+            agreement = _agreement(settings, Path(folder), threads)
+            workloads = _workloads(settings, Path(folder, "timed"))
+            workload = workloads[OURS]
+            for each in workloads.values():
+                running.enter_context(each.running())
+            peak = peak or peak_multiply_adds(workload, threads)
+            timed = {method: (contenders.training_contenders, contenders.training_passes)}
+            if method == "train-train":  # every method's test episodes are the same work
+                timed["test episodes"] = contenders.test_contenders, contenders.test_passes
+            for name, (ways, work) in timed.items():
+                logger.info("Timing %s at %s", name, shape)
+                first, *others = race(ways(workloads, threads), workload, work(workload), peak, options.repeats)
+                first |= {"disagreement": agreement} if name == method else {}
+                rows += [{"shape": shape, "workload": name, **row} for row in (first, *others)]
     return {
         "format_version": FORMAT_VERSION,
         **workload.hardware.describe(),
         "threads": threads,
+        "peak_multiply_adds_per_second": peak,
         "versions": versions(),
         "settings": asdict(replace(options, meta_batch=settings.meta_batch)),
         "rows": rows,
@@ -102,20 +98,47 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
     return build(Settings, values | {key: getattr(options, key) for key in ("device", "precision", "compute")})
 
 
-def _workload(settings: Settings, folder: Path) -> Workload:
-    """On a store of noise: the time does not depend on what the pictures show."""
+def _workloads(settings: Settings, folder: Path) -> dict[str, Workload]:
+    """The settings as they are and, on a GPU, each other choice of kernels and graphs."""
+    episodes = _noise(settings, folder)
+    setup = set_up(settings)
+    workloads, used = {OURS: Workload(setup, episodes)}, setup.hardware.kernels
+    if setup.hardware.device.type == "cuda":
+        for kernels, graphs in itertools.product(dict.fromkeys([used, "portable"]), (True, False)):
+            if (kernels, graphs) != (used, settings.compute.cuda_graph):
+                compute = build(ComputeSettings, asdict(settings.compute) | {"kernels": kernels, "cuda_graph": graphs})
+                other = set_up(replace(settings, compute=compute), replace(setup.hardware, kernels=kernels))
+                workloads[f"{kernels}, {'graphs' if graphs else 'no graphs'}"] = Workload(other, episodes)
+    return workloads
+
+
+def _noise(settings: Settings, folder: Path) -> ImageEpisodes:
+    """A store of noise: the time does not depend on what the pictures show."""
     rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
     classes = {str(index): settings.shot + 4 for index in range(2 * settings.way)}
 
     def images() -> Iterator[tuple[str, np.ndarray]]:
         return (("noise", rng.integers(0, 256, shape, np.uint8)) for _ in range(sum(classes.values())))
 
-    write_store(folder / "store", (SplitImages(split, classes, images()) for split in SPLITS), shape, {"form": "noise"})
-    return Workload(set_up(settings), ImageEpisodes(Store(folder / "store"), settings.data))
+    write_store(folder, (SplitImages(split, classes, images()) for split in SPLITS), shape, {"form": "noise"})
+    return ImageEpisodes(Store(folder), settings.data)
+
+
+def _agreement(settings: Settings, folder: Path, threads: int) -> dict[str, dict[str, float]]:
+    small = replace(settings.data, size=min(settings.data.size, 32))
+    compute = replace(settings.compute, kernels="portable") if _needs_portable(settings) else settings.compute
+    exact = replace(settings, precision="float64", meta_batch=2, data=small, compute=compute)
+    short = replace(settings, meta_batch=1, inner=replace(settings.inner, steps=2))
+    return {"float64": _check(exact, folder / "exact", threads), "timed": _check(short, folder / "short", threads)}
+
+
+def _needs_portable(settings: Settings) -> bool:
+    """Triton's kernels have no float64."""
+    return settings.compute.kernels == "triton" or resolve_device(settings.device).type == "cuda"
 
 
 def _check(settings: Settings, folder: Path, threads: int) -> dict[str, float]:
-    workload = _workload(settings, folder)
+    workload = Workload(set_up(settings), _noise(settings, folder))
     with workload.running():
         torch.set_num_threads(threads)
         distances = contenders.disagreement(workload)
@@ -126,26 +149,3 @@ def _check(settings: Settings, folder: Path, threads: int) -> dict[str, float]:
                 f"{workload.hardware.precision}, so timing them would mean nothing. Please report this."
             )
     return distances
-
-
-def _race(ways: dict[str, Contender], workload: Workload, repeats: int) -> Iterator[dict[str, Any]]:
-    device, memory = workload.hardware.device, {}
-    times: dict[str, list[float]] = {name: [] for name in ways}
-    for name, way in ways.items():
-        torch.set_num_threads(way.threads)
-        memory[name] = peak_mib(way.run, device)
-        for _ in range(3 if device.type == "cuda" else 0):  # cuDNN's search, and the check of the graph
-            way.run()
-    for _ in range(repeats):
-        for name, way in ways.items():
-            torch.set_num_threads(way.threads)
-            times[name].append(seconds(way.run, device))
-    for name in ways:
-        ratios = [theirs / ours for theirs, ours in zip(times[name], times[OURS], strict=True)]
-        yield {
-            "contender": name,
-            "tasks_per_second": workload.settings.meta_batch / statistics.median(times[name]),
-            "time_ratio": {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)},
-            "peak_mib": memory[name],
-            "seconds": times[name],
-        }

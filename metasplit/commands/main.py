@@ -15,13 +15,14 @@ COMMANDS = {
     "report": "compare finished runs",
     "simulate": "plot the linear theory",
     "benchmark": "time the meta-step",
+    "inspect_kernels": "compile and count the Triton kernels, without a GPU",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     usage = "usage: metasplit <command> [key=value ...]\n" + "".join(
-        f"\n  {c:<14}{text}" for c, text in COMMANDS.items()
+        f"\n  {c:<17}{text}" for c, text in COMMANDS.items()
     )
     if name in ("-h", "--help"):
         print(usage)

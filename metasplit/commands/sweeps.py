@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
+from metasplit.runtime.hardware import usable_gpus
 
 
 class JobFailed(Exception):
@@ -23,13 +24,13 @@ def failure_log(out: Path, command: str) -> Path:
 
 
 def parallel_jobs() -> int:
-    return torch.cuda.device_count() or torch.get_num_threads()
+    return usable_gpus() or torch.get_num_threads()
 
 
 @contextlib.contextmanager
 def on_free_gpu(settings: Settings, context: Any) -> Iterator[Settings]:
     """Under joblib, holds a GPU that no other job of the sweep has. Slurm hands out GPUs itself."""
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     if "joblib" not in context.launcher._target_ or settings.device not in ("auto", "cuda") or not gpus:
         yield settings
         return

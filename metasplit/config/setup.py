@@ -11,10 +11,12 @@ from metasplit.data.episodes import EpisodeSource
 from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
+from metasplit.models.conv4 import Conv4Shape
 from metasplit.models.problem import Problem
 from metasplit.models.registry import Context, build_model
 from metasplit.runtime.executor import Executor
-from metasplit.runtime.hardware import Conv4Shape, Hardware, numerics, resolve_hardware
+from metasplit.runtime.hardware import Hardware, resolve_hardware
+from metasplit.runtime.numerics import numerics
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from metasplit.meta.inner import penalised
 from metasplit.meta.rules import relative_norm
 from metasplit.meta.task import Outcome, Task
+from metasplit.meta.update import penalised
 
 RISE_TOLERANCE = 0.01  # of the starting objective; rounding alone moves a converged loop up and down
 

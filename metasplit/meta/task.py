@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from metasplit.meta.settings import InnerSettings, SolverSettings
+from metasplit.meta.update import Update, update
 
 
 class Objective(Protocol):
@@ -74,6 +75,8 @@ class Task:
     """Whether `adapted` is the head, so that the inner loop need run the rest of the network only once."""
     state: dict[str, Tensor] = field(default_factory=dict)
     """What the method learns besides w0, each with a leading task axis."""
+    update: Update = update
+    """One update of the inner loop. A model's kernels may have a faster one, which is not differentiable."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.update import Update, update
 
 Weights = dict[str, Tensor]
 
@@ -50,6 +51,10 @@ class Model(ABC):
         """A shortcut, where there is one, to the mean loss and its gradient at flattened weights."""
         return None
 
+    def inner_update(self) -> Update:
+        """`meta.update.update`, or a shortcut to it."""
+        return update
+
     def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
         """A module with one task's weights, and the statistics of `support`: (N, C, H, W) from 0 to 1, as it takes."""
         raise MetasplitError("This model does not classify images. Give a run on images.")
@@ -66,7 +71,9 @@ class Model(ABC):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each example, (tasks, examples)."""
-        return -F.log_softmax(outputs, dim=-1).gather(-1, targets[..., None])[..., 0]
+        # The gradient of `gather` is a scatter_add, whose deterministic form older torch cannot capture.
+        right = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
+        return -torch.where(right, F.log_softmax(outputs, dim=-1), 0).sum(-1)
 
     def mean_loss(self, outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
         """The loss of each task, which is 0 without examples."""

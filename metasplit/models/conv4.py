@@ -1,29 +1,42 @@
 """The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from metasplit.meta.update import Update, update
 from metasplit.models.base import Model, Weights
 from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.kernels.protocol import Kernels
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, plain_conv4
 
 Statistics = list[tuple[Tensor, Tensor]]
 
 
+class Conv4Shape(NamedTuple):
+    filters: int
+    channels: int
+    size: int
+
+
 @dataclass(frozen=True)
 class PreparedImages:
-    pixels: Tensor  # (images, tasks·channels, rows, columns), channels last
+    pixels: Tensor  # in the form that the kernels take
     patch_mean: Tensor
     patch_covariance: Tensor
 
 
-def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype) -> PortableKernels:
+def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype) -> Kernels:
     """The set of kernels that `compute.kernels` has resolved to."""
+    if name == "triton":
+        from metasplit.models.kernels.triton.network import TritonKernels  # Triton is not always installed
+
+        return TritonKernels(filters, channels)
     return NativeKernels(filters, channels, dtype) if name == "native" else PortableKernels()
 
 
@@ -31,7 +44,7 @@ class Conv4(Model):
     head = ("head.weight", "head.bias")
 
     def __init__(
-        self, filters: int, channels: int, size: int, dtype: torch.dtype, kernels: PortableKernels | None = None
+        self, filters: int, channels: int, size: int, dtype: torch.dtype, kernels: Kernels | None = None
     ) -> None:
         """`dtype` is that of the activations; weights and statistics are never narrower than float32."""
         self._shape = filters, channels, size
@@ -46,9 +59,9 @@ class Conv4(Model):
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> PreparedImages:
         """`inputs` runs from 0 to 255, as (tasks, images, rows, columns, channels)."""
-        images = inputs.to(torch.promote_types(self._dtype, torch.float32)) / 255
-        pixels = images.permute(1, 2, 3, 0, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
-        return PreparedImages(pixels if precise else pixels.to(self._dtype), *self._kernels.patch_moments(images))
+        return PreparedImages(
+            *self._kernels.prepare(inputs, self.weight_dtype(self._dtype) if precise else self._dtype)
+        )
 
     def features(
         self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None
@@ -62,13 +75,14 @@ class Conv4(Model):
         return maps.reshape(len(maps), len(head), -1).transpose(0, 1).to(head.dtype)
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-        if not isinstance(self._kernels, NativeKernels):
-            return None
         filters, channels, size = self._shape
         body = filters * (9 * (channels + (BLOCKS - 1) * filters) + 2 * BLOCKS)
         way = (vector.shape[1] - body) // (filters * (size // 2**BLOCKS) ** 2 + 1)
         moments = batch.patch_mean, batch.patch_covariance
         return self._kernels.loss_and_gradient(vector, batch.pixels, *moments, targets, way)
+
+    def inner_update(self) -> Update:
+        return self._kernels.update or update
 
     def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
         with torch.device("meta"):

@@ -77,7 +77,8 @@ class Problem:
         """What a method receives: the task, and w0 for each of its tasks."""
         plan, (w0, state) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
         loop = plan.test_loop if testing else plan.loop
-        return Task(inner, outer, plan.lam, loop, plan.solver, self._adapted, self._learned, plan.head_only, state), w0
+        masks, update = (self._adapted, self._learned), self._model.inner_update()
+        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, plan.head_only, state, update), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for the parameters."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
-from metasplit.runtime.graphs import CheckedReplay, Function, Outputs
+from metasplit.runtime.graphs import Function, Graphs, Outputs, is_out_of_memory
 from metasplit.runtime.settings import ComputeSettings
 
 GPU_CHUNK = 32
@@ -24,8 +24,8 @@ class Executor:
         self.chunk = compute.chunk or usual_chunk or (1 if on_cpu else GPU_CHUNK)
         self.workers = (compute.workers or torch.get_num_threads()) if on_cpu else 1
         self.pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._graphed = device.type == "cuda" and compute.cuda_graph
-        self._graphs: dict[tuple[Function, torch.Size], CheckedReplay] = {}
+        self._graphs = Graphs() if device.type == "cuda" and compute.cuda_graph else None
+        self._last_failure = ""
 
     def map(self, function: Function, w0: Tensor, draw: Draw, indices: Sequence[int]) -> Iterator[Outputs]:
         """`function(w0, inputs, targets)` for each chunk of the episodes, in order."""
@@ -46,20 +46,22 @@ class Executor:
         return self.chunk * self.workers
 
     def graph_states(self) -> list[str]:
-        return sorted({replay.state for replay in self._graphs.values()})
+        return self._graphs.states() if self._graphs else []
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)
-        self._graphs.clear()
+        if self._graphs:
+            self._graphs.clear()
 
     def _attempt(self, function: Function, w0: Tensor, draw: Draw, chunk: Sequence[int]) -> Outputs | None:
         """None if memory ran out. Returning first lets go of the tensors that the exception holds."""
         try:
             batch = draw(chunk)
-            if self._graphed:
-                function = self._graphs.setdefault((function, batch.inputs.shape), CheckedReplay(function))
-            return function(w0, *batch)
-        except torch.OutOfMemoryError:
+            return self._graphs.run(function, w0, *batch) if self._graphs else function(w0, *batch)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self._last_failure = str(error).partition("\n")[0].partition(". ")[0]
             return None
 
     def _shrink(self, failed: int) -> None:
@@ -68,13 +70,13 @@ class Executor:
             logger.warning(
                 "Out of GPU memory with %d tasks at once. Going on with compute.chunk=%d.", failed, self.chunk
             )
-        elif self._graphed:
-            self._graphed = False
-            logger.warning("Out of GPU memory with one task at once. Going on with compute.cuda_graph=false.")
+        elif self._graphs and not self._graphs.failed:
+            self._graphs.give_up("memory ran out with one task at once")
         else:
             raise MetasplitError(
-                "One task does not fit in GPU memory. Lower train_way, train_shot, eval.queries, data.size or "
-                "model.filters; for maml and anil, inner.steps."
+                f"One task does not fit in GPU memory ({self._last_failure}). Lower train_way, train_shot, "
+                "eval.queries, data.size or model.filters; for maml and anil, inner.steps."
             )
-        self._graphs.clear()
+        if self._graphs:
+            self._graphs.clear()
         torch.cuda.empty_cache()

@@ -1,7 +1,8 @@
 """Replays a function of tensors as a CUDA graph, once a replay on fresh inputs has matched the eager result."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,69 +11,126 @@ Outputs = dict[str, Tensor]
 Function = Callable[..., Outputs]
 Capture = Callable[[Function, Sequence[Tensor]], Function]
 
-# A GPU sums in no fixed order, and a flipped ReLU enlarges the difference. A stale input would give about 1.
-TOLERANCE = 0.02
+# cuDNN sums in no fixed order, and a flipped ReLU enlarges the difference. So a replay may be as far from an eager
+# run as a few times the distance between two of those, but never so far that a stale input could pass.
+NOISE_FACTOR, LEAST_TOLERANCE, MOST_TOLERANCE = 4, 1e-4, 0.3
+COMPARISONS = 3  # two eager runs can agree by luck; a stale input fails every time
 COUNTS = ("accuracy", "inner_rose", "solver_fallback")  # these jump, so closeness says nothing about them
 
 logger = logging.getLogger(__name__)
 
 
-def capture_cuda_graph(function: Function, inputs: Sequence[Tensor]) -> Function:
-    static_inputs = [tensor.clone() for tensor in inputs]
-    current, side = torch.cuda.current_stream(), torch.cuda.Stream()
-    side.wait_stream(current)
-    graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.stream(side):  # cuDNN and cuBLAS must have set themselves up before the capture
-            for _ in range(2):
+class CudaCapture:
+    """Its graphs share their memory. That is safe because they run one at a time, and outputs are copied at once."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def __call__(self, function: Function, inputs: Sequence[Tensor]) -> Function:
+        static_inputs = [tensor.clone() for tensor in inputs]
+        current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):  # cuBLAS must have set itself up for this stream
                 function(*static_inputs)
-        current.wait_stream(side)
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            static_outputs = function(*static_inputs)
-    finally:
-        torch.cuda.set_stream(current)  # a failed capture leaves its own stream current
+            current.wait_stream(self._stream)
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                static_outputs = function(*static_inputs)
+        finally:
+            torch.cuda.set_stream(current)  # a failed capture leaves its own stream current
 
-    def replay(*fresh: Tensor) -> Outputs:
-        for static, tensor in zip(static_inputs, fresh, strict=True):
-            static.copy_(tensor)
-        graph.replay()
-        return {name: value.clone() for name, value in static_outputs.items()}
+        def replay(*fresh: Tensor) -> Outputs:
+            for static, tensor in zip(static_inputs, fresh, strict=True):
+                static.copy_(tensor)
+            graph.replay()
+            return {name: value.clone() for name, value in static_outputs.items()}
 
-    return replay
+        return replay
+
+
+class GraphFailed(Exception):
+    """Its message is the reason."""
 
 
 class CheckedReplay:
-    """The first call captures, the second compares, and later ones replay. After any failure, all run eagerly."""
+    """The first call captures, the next ones compare, and after a match they replay."""
 
-    def __init__(self, function: Function, capture: Capture = capture_cuda_graph) -> None:
+    def __init__(self, function: Function, capture: Capture) -> None:
         self._function, self._capture = function, capture
-        self._replay: Function | None = None
+        self._replay: Any = None
+        self._mismatches = 0
         self.state = "new"
 
     def __call__(self, *inputs: Tensor) -> Outputs:
-        if self.state == "trusted" and self._replay:
+        if self.state == "trusted":
             return self._replay(*inputs)
         eager = self._function(*inputs)
         try:
             if self.state == "new":
                 self._replay, self.state = self._capture(self._function, inputs), "captured"
-            elif self._replay and all(value.isfinite().all() for value in eager.values()):
-                self._compare(self._replay(*inputs), eager)
-        except torch.OutOfMemoryError:
-            if len(inputs[-1]) > 1:
-                raise  # a smaller chunk may fit
-            self._give_up("the capture ran out of memory")
+            elif all(value.isfinite().all() for value in eager.values()):
+                self._compare(self._replay(*inputs), eager, self._function(*inputs))
         except RuntimeError as error:
-            self._give_up(f"the capture failed: {str(error).splitlines()[0]}")
+            if is_out_of_memory(error) and len(inputs[-1]) > 1:
+                raise  # a smaller chunk may fit
+            raise GraphFailed(f"the capture failed: {str(error).partition(chr(10))[0]}") from error
         return eager
 
-    def _compare(self, replayed: Outputs, eager: Outputs) -> None:
-        for name, value in eager.items():
-            if name not in COUNTS and not (replayed[name] - value).norm() <= TOLERANCE * value.norm():
-                self._give_up(f"the replay's {name} differs from the eager one")
-                return
-        self.state = "trusted"
+    def _compare(self, replayed: Outputs, eager: Outputs, again: Outputs) -> None:
+        differing = [
+            name for name in eager if name not in COUNTS and not _close(replayed[name], eager[name], again[name])
+        ]
+        self._mismatches += bool(differing)
+        if self._mismatches == COMPARISONS:
+            raise GraphFailed(f"the replay's {differing[0]} differs from the eager one")
+        self.state = "captured" if differing else "trusted"
 
-    def _give_up(self, reason: str) -> None:
-        logger.warning("No CUDA graph: %s. Going on without one, which is slower and gives the same results.", reason)
-        self._replay, self.state = None, "eager"
+
+class Graphs:
+    """One graph for each function. After any failure there are none, since a failed capture can spoil the next."""
+
+    def __init__(self, make_capture: Callable[[], Capture] = CudaCapture) -> None:
+        self._make_capture = make_capture
+        self._capture: Capture | None = None
+        self._replays: dict[Function, tuple[Hashable, CheckedReplay]] = {}
+        self.failed = False
+
+    def run(self, function: Function, *inputs: Tensor) -> Outputs:
+        """A function's first shape gets the graph. A remainder chunk comes later, and runs eagerly."""
+        if self.failed:
+            return function(*inputs)
+        shapes = [tensor.shape for tensor in inputs]
+        if function not in self._replays:
+            self._capture = self._capture or self._make_capture()
+            self._replays[function] = tuple(shapes), CheckedReplay(function, self._capture)
+        captured, replay = self._replays[function]
+        try:
+            return (replay if captured == tuple(shapes) else function)(*inputs)
+        except GraphFailed as error:
+            self.give_up(str(error))
+        return function(*inputs)
+
+    def states(self) -> list[str]:
+        return ["eager"] if self.failed else sorted({replay.state for _, replay in self._replays.values()})
+
+    def give_up(self, reason: str) -> None:
+        logger.warning("No CUDA graphs: %s. Going on without them, which is slower and gives the same results.", reason)
+        self.failed = True
+        self.clear()
+
+    def clear(self) -> None:
+        self._replays.clear()
+        self._capture = None  # a pool ends with its last graph
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuDNN reports that no engine's workspace fitted as having found no engine."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("unable to find an engine", "_ALLOC_FAILED", "CUDA error: out of memory")
+    )
+
+
+def _close(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:
+    size = eager.norm()
+    allowed = (NOISE_FACTOR * (again - eager).norm()).clamp(LEAST_TOLERANCE * size, MOST_TOLERANCE * size)
+    return bool((replayed - eager).norm() <= allowed)

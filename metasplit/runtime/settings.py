@@ -13,7 +13,7 @@ class ComputeSettings(Section):
     prefix = "compute."
     chunk: PositiveCount | None = setting(None, NOTHING)
     workers: PositiveCount | None = setting(None, NOTHING)
-    kernels: Literal["auto", "native", "portable"] = setting("auto", NOTHING)
+    kernels: Literal["auto", "native", "portable", "triton"] = setting("auto", NOTHING)
     cuda_graph: bool = setting(True, NOTHING)
     tf32: bool = setting(False, WEIGHTS)
     deterministic: bool = setting(False, NOTHING)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.runs.folder import RunFolder
-from metasplit.runtime.hardware import numerics
+from metasplit.runtime.numerics import numerics
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
 

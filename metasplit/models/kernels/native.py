@@ -46,6 +46,12 @@ class NativeKernels(PortableKernels):
         self._call("conv_weight_grad", _dense(x), _dense(grad), result, self._scratch(), *_size(x))
         return result
 
+    def conv_backward(self, x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Both gradients from one transform of `grad`, as `loss_and_gradient` finds them."""
+        results = self._empty(*_size(x)), weight.new_empty(weight.shape)
+        self._call("conv_backward", _dense(x), weight.contiguous(), _dense(grad), *results, self._scratch(), *_size(x))
+        return results
+
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         pooled, choice, sums = self._pool(z, z, None)
         mean, square = sums / (z.numel() // self._filters)
@@ -90,7 +96,6 @@ class NativeKernels(PortableKernels):
     def loss_and_gradient(
         self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor, labels: Tensor, way: int
     ) -> tuple[Tensor, Tensor]:
-        """The whole network's mean cross-entropy and its gradient, for weights of shape (1, size)."""
         images, side, _ = _size(x)
         loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
         reals = 3 * images * side * side * self._filters // 2 + 27 * self._filters**2

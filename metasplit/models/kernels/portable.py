@@ -1,4 +1,4 @@
-"""Conv-4's primitives in PyTorch. Tasks are channel groups: a map is (images, tasks·channels, rows, columns)."""
+"""Conv-4's primitives in PyTorch, which are the reference for the other sets."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,19 +8,24 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from metasplit.models.kernels.autograd import Conv
+from metasplit.models.kernels.protocol import Kernels
 
 # Up to torch 2.9, max-pooling on a GPU indexes with 32 bits. The first block of 32 tasks passes that at 298 images.
 LARGEST_POOLED = 2**31 - 1
 
 
-class PortableKernels:
-    """Runs on any device and in any precision. Only `stem` is differentiable; `autograd` joins up the others."""
+class PortableKernels(Kernels):
+    """Runs on any device and in any precision."""
+
+    def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        images = inputs.to(torch.promote_types(dtype, torch.float32)) / 255
+        pixels = images.permute(1, 2, 3, 0, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+        return pixels.to(dtype), *self.patch_moments(images)
 
     def conv(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv2d(x, weight, padding=1, groups=x.shape[1] // weight.shape[1])
 
     def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
-        """Only asked of the later blocks, whose filters are square."""
         return F.conv_transpose2d(grad, weight, padding=1, groups=grad.shape[1] // weight.shape[1])
 
     def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
@@ -28,7 +33,6 @@ class PortableKernels:
         return conv2d_weight(x, shape, grad, padding=1, groups=tasks)
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The pooled map, the winner of each window, and the mean and variance of each channel before pooling."""
         pooled, choice = map(
             _joined, zip(*(F.max_pool2d(part, 2, return_indices=True) for (part,) in _parts(z)), strict=True)
         )
@@ -37,7 +41,6 @@ class PortableKernels:
         return pooled, choice, mean, (z - mean[:, None, None]).square_().mean((0, 2, 3))
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
-        """shift + scale·z, plus `pooled` at the winner of each window."""
         # Not scatter_add, whose deterministic form reads values back on older torch and so cannot be captured.
         backward = torch.ops.aten.max_pool2d_with_indices_backward
         spread = _joined(
@@ -46,7 +49,6 @@ class PortableKernels:
         return spread.add_(torch.addcmul(shift.to(z.dtype)[:, None, None], scale.to(z.dtype)[:, None, None], z))
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of `unpool` with respect to `pooled`, `shift` and `scale`."""
         picked = _pixels(grad).gather(1, _pixels(choice)).unflatten(1, choice.shape[2:]).permute(0, 3, 1, 2)
         grad = _widen(grad)
         return picked, grad.sum((0, 2, 3)), (grad * z).sum((0, 2, 3))
@@ -61,7 +63,6 @@ class PortableKernels:
         return mean, (patches.mT @ patches).mean(1) / patches.shape[2]
 
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
-        """ReLU(pool(conv(x) + bias)), for taps of shape (tasks·filters, 3·3·channels)."""
         weight = taps.unflatten(1, (3, 3, -1)).permute(0, 3, 1, 2)
         pooled = _joined([F.max_pool2d(part, 2) for (part,) in _parts(Conv.apply(self, x, weight.to(x.dtype)))])
         return (pooled + bias.to(x.dtype)[:, None, None]).relu_()

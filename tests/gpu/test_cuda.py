@@ -6,8 +6,8 @@ import torch
 import metasplit
 from metasplit.benchmark.contenders import disagreement, generic_weights
 from metasplit.data import image_episodes
-from metasplit.runtime.graphs import CheckedReplay
-from tests.helpers import relative_error, workload_of
+from metasplit.runtime.graphs import Graphs
+from tests.helpers import relative_error, weights_of, workload_of
 
 pytestmark = pytest.mark.cuda
 GPU = {"device": "cuda", "meta_batch": 5, "inner.batch": None}
@@ -69,9 +69,45 @@ def test_a_whole_run_is_scored_again_on_the_cpu(tiny, change):
     assert again["test"]["loss"] == pytest.approx(run.results["test"]["loss"], rel=0.1)
 
 
+@pytest.mark.parametrize("kernels", ["portable", "triton"])
+@pytest.mark.parametrize("method", ["train-train", "train-val", "maml"])
+def test_in_float32_the_graphs_are_trusted_and_a_deterministic_run_repeats_itself(tiny, kernels, method):
+    settings = tiny | GPU | {"method": method, "model.filters": 32, "steps": 8, "log_every": 2, "eval.every": 2}
+    settings |= {"compute.kernels": kernels, "compute.chunk": 2}
+    usual = metasplit.train(**settings, out="usual").results
+    first, second = (metasplit.train(**settings | {"compute.deterministic": True}, out=out) for out in "ab")
+    assert usual["cuda_graphs"] == first.results["cuda_graphs"] == ["trusted"]
+    assert torch.equal(weights_of(first), weights_of(second))
+
+
+def test_an_own_module_is_captured_and_follows_the_cpu(tiny):
+    settings = tiny | GPU | {"method": "train-val", "precision": "float64", "steps": 6}
+    settings |= {"model._target_": "tests.own_code.Net", "model.head": "fc"}
+    gpu, cpu = metasplit.train(**settings), metasplit.train(**settings | {"device": "cpu"}, out="cpu")
+    assert "trusted" in gpu.results["cuda_graphs"]
+    assert relative_error(weights_of(gpu), weights_of(cpu)) < 1e-6
+
+
+def test_running_out_of_gpu_memory_halves_the_chunk(tiny, caplog):
+    settings = tiny | GPU | {"meta_batch": 32, "data.size": 84, "steps": 4, "compute.kernels": "portable"}
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 600 * 2**20
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        results = metasplit.train(**settings).results
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Going on with compute.chunk=16" in caplog.text
+    assert results["skipped_steps"] == 0
+
+
 # Last, in case a failed capture leaves the process unwell.
 def test_a_function_that_cannot_be_captured_runs_eagerly():
-    replay = CheckedReplay(lambda x: {"loss": x * x.sum().item()})
+    def reads_back(x):
+        return {"loss": x * x.sum().item()}
+
+    graphs = Graphs()
     for x in torch.randn(3, 4, device="cuda"):
-        torch.testing.assert_close(replay(x)["loss"], x * x.sum())
-    assert replay.state == "eager"
+        torch.testing.assert_close(graphs.run(reads_back, x)["loss"], x * x.sum())
+    assert graphs.states() == ["eager"]
+    assert torch.randn(3, device="cuda").isfinite().all()

@@ -1,0 +1,57 @@
+"""What a set of kernels gives Conv-4. Tasks are channel groups: a map is (images, tasks·filters, rows, columns)."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from metasplit.meta.update import Update
+
+
+class Kernels(ABC):
+    """Only `stem` is differentiable; `autograd` joins up the others."""
+
+    update: Update | None = None
+    """A faster `meta.update.update` that is not differentiable."""
+
+    @abstractmethod
+    def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """The images as `stem` takes them, and the mean and covariance of their zero-padded 3×3 patches.
+
+        `inputs` is (tasks, images, rows, columns, channels) from 0 to 255, and `dtype` that of the activations.
+        """
+
+    @abstractmethod
+    def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        """ReLU(pool(conv(x/255) + bias)), for taps of shape (tasks·filters, 3·3·channels)."""
+
+    @abstractmethod
+    def conv(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        """Only asked of the later blocks, whose filters are square."""
+
+    @abstractmethod
+    def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor: ...
+
+    @abstractmethod
+    def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The pooled map, the winner of each window, and the mean and variance of each channel before pooling."""
+
+    @abstractmethod
+    def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
+        """shift + scale·z, plus `pooled` at the winner of each window."""
+
+    @abstractmethod
+    def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `unpool` with respect to `pooled`, `shift` and `scale`."""
+
+    def loss_and_gradient(
+        self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor, labels: Tensor, way: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """A shortcut, where there is one, to the whole network's mean cross-entropy and its gradient.
+
+        `weights` has a row for each task, in the order of `plain_conv4`'s parameters.
+        """
+        return None

@@ -1,0 +1,117 @@
+"""PyTorch's global switches, set for a run and put back afterwards."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.backends import cuda, cudnn, mkldnn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from metasplit.errors import MetasplitError
+from metasplit.runtime.settings import ComputeSettings
+
+CUBLAS_KEY, CUBLAS_VALUE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
+
+
+@contextlib.contextmanager
+def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # one thread a task is fastest, and makes every sum independent of the number of cores
+        stack.enter_context(float32_products(compute.tf32))
+        stack.enter_context(plain_attention())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(gpu_algorithms(compute.deterministic, device))
+        else:
+            _keep_freed_memory()
+        yield
+
+
+@contextlib.contextmanager
+def float32_products(tf32_convolutions: bool) -> Iterator[None]:
+    """Matrix products keep every bit, since the first block's statistics are among them."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(cudnn, "conv"):
+            # From torch 2.9. Once a program has used these settings, even reading the older ones raises.
+            backends: tuple[Any, ...] = cudnn, cuda, mkldnn
+            convolution, exact = backends[0].conv, (backends[1].matmul, backends[2].matmul, backends[2].conv)
+            stack.enter_context(_set(convolution, "fp32_precision", "tf32" if tf32_convolutions else "ieee"))
+            for operation in exact:
+                if operation.fp32_precision != "none":
+                    stack.enter_context(_set(operation, "fp32_precision", "ieee"))
+        else:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+            stack.enter_context(_set(cudnn, "allow_tf32", tf32_convolutions))
+        yield
+
+
+def allow_deterministic_cublas() -> None:
+    """Older torch reads this once, at the process's first product on a GPU. So call it before any."""
+    os.environ.setdefault(CUBLAS_KEY, CUBLAS_VALUE)
+
+
+@contextlib.contextmanager
+def gpu_algorithms(deterministic: bool, device: torch.device) -> Iterator[None]:
+    before, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        if deterministic:
+            _check_cublas(device)
+        with (
+            _set(cudnn, "enabled", True),
+            _set(cudnn, "benchmark", not deterministic),
+            _set(cudnn, "deterministic", deterministic),
+            # Filling each new tensor with NaN would double the memory traffic, and no kernel here reads one unwritten.
+            _set(torch.utils.deterministic, "fill_uninitialized_memory", False),
+        ):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warned)
+
+
+@contextlib.contextmanager
+def plain_attention() -> Iterator[None]:
+    """The fused attention kernels have no second derivative and no rule for `vmap`."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+
+
+def _check_cublas(device: torch.device) -> None:
+    try:
+        torch.ones(2, 2, device=device).mm(torch.ones(2, 2, device=device))
+    except RuntimeError as error:
+        if CUBLAS_KEY not in str(error):
+            raise
+        raise MetasplitError(
+            f"compute.deterministic needs {CUBLAS_KEY}={CUBLAS_VALUE} from before this process first used the GPU. "
+            "Set it in the environment, and start Python again."
+        ) from error
+
+
+@contextlib.contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _keep_freed_memory() -> None:
+    """glibc otherwise hands each feature map back to the system, and the next one pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, value in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (mmap_threshold, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -4,7 +4,8 @@ defaults:
   - model: conv4
   - data: glyphs
   - method: train-train
-  - optional tuned: ${data}/${method}
+  - recipe: short  # see recipes.yaml
+  - optional cases: ${recipe}  # what it sets for this data set and this method
   - experiment: null
   - column: null
   - _self_

@@ -4,8 +4,9 @@ These names are the public interface, with those in `__all__` of `metasplit.meta
 `metasplit.learn2learn`. Everything else may change between releases.
 """
 
-from metasplit.api import Run, evaluate, load_run, predict, train
+from metasplit.api import Run, evaluate, load_run, predict, report, train
 from metasplit.errors import MetasplitError
 from metasplit.scoring.prediction import Prediction
+from metasplit.training.meta_learner import MetaLearner
 
-__all__ = ["MetasplitError", "Prediction", "Run", "evaluate", "load_run", "predict", "train"]
+__all__ = ["MetaLearner", "MetasplitError", "Prediction", "Run", "evaluate", "load_run", "predict", "report", "train"]

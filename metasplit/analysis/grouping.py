@@ -21,7 +21,7 @@ PROTOCOL = (
 )
 TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
 ARM = ("method.", "n1", "n2", "cv.", "train_shot")
-IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source")
+IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source", "method.reaches")
 # Rows may differ in these and still be compared, if they saw as many tasks.
 SCHEDULE = ("steps", "meta_batch", "eval.val_episodes", "eval.val_batches")
 REPLICATE = ("seed", "eval.test")

@@ -24,6 +24,8 @@ def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
         yield "uneven seeds", f"{len(rivals)} of {len(row.trials)} trials had enough seeds to compete, on {seeds}"
     if not row.chosen.seeds("test") and any(trial.seeds("test") for trial in row.trials):
         yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
+    if hidden := sum(len(run.evaluations) for t in row.trials if t is not row.chosen for run in t.runs.values()):
+        yield "not shown", f"{hidden} scores from evaluate are of trials that validation did not choose. See `by`"
     if _trained_and_scored(row) and _pairs_with_no_other(row, rows):
         yield "not compared", "no other row shares a seed, its number of tasks and its other settings"
     if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:

@@ -1,5 +1,6 @@
 """Turns a folder of runs into tables of scores and of differences."""
 
+import html
 import itertools
 import statistics
 from collections.abc import Collection, Iterator
@@ -7,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from metasplit.analysis.evaluations import FurtherScore, further_scores
 from metasplit.analysis.grouping import PROTOCOL, Row, comparable, difference, differing_keys, tabulate
 from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
 from metasplit.analysis.notes import notes
+from metasplit.analysis.plots import AXES, write_plots
 from metasplit.analysis.published import published
 from metasplit.analysis.runs import collect
 from metasplit.analysis.tables import Table, latex_text, markdown_text
@@ -25,8 +28,10 @@ LEGEND = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
+    """Prints as text, and shows as tables in a notebook."""
+
     groups: list[list[Row]]
     problems: list[str]
 
@@ -35,11 +40,26 @@ class Report:
             yield _score_table(rows)
             if differences := list(_differences(rows)):
                 yield _difference_table(rows, differences)
+            if further := list(further_scores(rows)):
+                yield _further_table(rows, further)
+
+    def records(self) -> list[dict[str, Any]]:
+        """A dict for each row of scores, as in `report.csv`: for `pandas.DataFrame`, say."""
+        return [_score_record(row) for rows in self.groups for row in rows]
 
     def text(self) -> str:
         return "\n\n".join([*(table.text() for table in self.tables()), LEGEND, *self.problems])
 
-    def write(self, folder: Path) -> None:
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        remarks = (f"<p>{html.escape(remark)}</p>" for remark in (LEGEND, *self.problems))
+        return "\n".join([*(table.html() for table in self.tables()), *remarks])
+
+    def write(self, output: str | Path) -> None:
+        """Markdown, LaTeX, CSV and plots."""
+        folder = Path(output).expanduser()
         markdown = [
             *(table.markdown() for table in self.tables()),
             LEGEND,
@@ -49,11 +69,15 @@ class Report:
         files = {
             "report.md": "\n\n".join(markdown) + "\n",
             "report.tex": "\n\n".join(latex) + "\n",
-            "report.csv": _csv([_score_record(row) for rows in self.groups for row in rows]),
+            "report.csv": _csv(self.records()),
             "differences.csv": _csv([record for rows in self.groups for record in _differences(rows)]),
+            "evaluations.csv": _csv([_further_record(one) for rows in self.groups for one in further_scores(rows)]),
         }
         for name, content in files.items():
             write_atomically(folder / name, content.encode(errors="replace"))
+        for stale in set(folder.glob("table[0-9]*_*.png")) - set(write_plots(self.groups, folder)):
+            if stale.stem.partition("_")[2] in (*AXES, "tasks_seen"):  # of an earlier report, whose tables differed
+                stale.unlink()
 
 
 def make_report(root: Path, by: Collection[str] = ()) -> Report:
@@ -150,6 +174,17 @@ def _difference_table(rows: list[Row], differences: list[dict[str, Any]]) -> Tab
         ["first", "second", "seeds", "first - second", "over episodes", "over seeds", "over both", "verdict"],
         lines,
     )
+
+
+def _further_table(rows: list[Row], scores: list[FurtherScore]) -> Table:
+    lines = [[*(shown(cell or "-") for cell in one[:-1]), *_cells(one.score, rows)[:3]] for one in scores]
+    header = [name.replace("_", " ") for name in FurtherScore._fields]
+    return Table(f"Scores from evaluate: the runs of {title(rows)}", [*header, "over episodes", "over seeds"], lines)
+
+
+def _further_record(one: FurtherScore) -> dict[str, Any]:
+    mean, over_episodes, over_seeds, _ = one.score
+    return one._asdict() | {"score": mean, "ci95_episodes": over_episodes, "ci95_seeds": over_seeds}
 
 
 def _score_record(row: Row) -> dict[str, Any]:

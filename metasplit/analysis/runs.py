@@ -1,6 +1,7 @@
 """Finds the runs under a folder, and what went wrong with those that have no result."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,21 @@ from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
 from metasplit.runs.folder import folders_under
 
 
+class Evaluation(NamedTuple):
+    """A file that `evaluate` wrote."""
+
+    split: str
+    content: dict[str, Any]
+    scores: np.ndarray
+
+
 @dataclass(frozen=True)
 class FinishedRun:
     path: Path
     results: dict[str, Any]
     scores: dict[str, np.ndarray]
     """Per episode, for "val" and perhaps "test": the accuracy in percent or, without classes, the loss."""
+    evaluations: list[Evaluation]
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -37,14 +47,15 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
     """The finished runs, and a line for each failed, unfinished or unreadable one."""
     if not root.is_dir():
         raise MetasplitError(f"runs={root} is not a folder. Give the `out` folder of your runs.")
-    finished, problems = [], []
+    finished: list[FinishedRun] = []
+    problems: list[str] = []
     failed_runs: list[Failure] = []
     failed_jobs: list[Failure] = []
     for folder, files in sorted(folders_under(root)):
         name = folder.relative_to(root) if folder != root else root.name
         if "results.json" in files:
             try:
-                finished.append(_load(folder))
+                finished.append(_load(folder, problems))
             except MetasplitError as error:
                 problems.append(f"unreadable: {error}")
             except (KeyError, TypeError, ValueError) as error:
@@ -68,18 +79,34 @@ def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:
     ]
 
 
-def _load(folder: Path) -> FinishedRun:
+def _load(folder: Path, problems: list[str]) -> FinishedRun:
     results, episodes = (
         read_versioned_json(folder / name, RUN_FORMAT_VERSION) for name in ("results.json", "episodes.json")
     )
-    metric, unit = ("loss", 1) if results["val"]["accuracy"] is None else ("accuracy", 100)
-    scores = {split: np.array(episodes[split][metric], dtype=float) for split in ("val", "test") if results[split]}
-    for split, values in scores.items():
-        if len(values) != results[split]["episodes"] or not np.isclose(values.mean(), results[split][metric]):
-            raise ValueError(f"episodes.json does not give the {split} score of results.json")
+    scores = {split: _scores(results[split], episodes[split]) for split in ("val", "test") if results[split]}
     if not isinstance(results["identity"], dict):
         raise TypeError("it has no settings")
-    return FinishedRun(folder, results, {split: unit * values for split, values in scores.items()})
+    return FinishedRun(folder, results, scores, list(_evaluations(folder, results["best_step"], problems)))
+
+
+def _evaluations(folder: Path, best_step: int, problems: list[str]) -> Iterator[Evaluation]:
+    """Those of the run's final weights. One made while it was unfinished may be of others."""
+    for path in sorted((folder / "evaluations").glob("[!.]*.json")):
+        try:
+            content = read_versioned_json(path, RUN_FORMAT_VERSION)
+            split = next(split for split in ("val", "test", "all") if split in content)
+            if "unfinished_at" not in content["protocol"] and content["best_step"] == best_step:
+                yield Evaluation(split, content, _scores(content[split], content["per_episode"]))
+        except (MetasplitError, KeyError, TypeError, ValueError, StopIteration):
+            problems.append(f"unreadable: {path} is not what `evaluate` writes")
+
+
+def _scores(summary: dict[str, Any], episodes: dict[str, list[float]]) -> np.ndarray:
+    metric, unit = ("loss", 1) if summary["accuracy"] is None else ("accuracy", 100)
+    values = np.array(episodes[metric], dtype=float)
+    if len(values) != summary["episodes"] or not np.isclose(values.mean(), summary[metric]):
+        raise ValueError("the episodes do not give the score")
+    return unit * values
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,8 +1,11 @@
-"""A table of text, for the terminal, Markdown and LaTeX."""
+"""A table of text, for the terminal, Markdown, LaTeX and a notebook."""
 
+import html
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from tabulate import tabulate
 
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -18,22 +21,22 @@ class Table:
     rows: Sequence[Sequence[str]]
 
     def text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-        lines = [self.header, ["-" * width for width in widths], *self.rows]
-        return "\n".join([self.title, *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+        return f"{self.title}\n{self._in('simple')}"
 
     def markdown(self) -> str:
-        header, *rows = ("| " + " | ".join(map(markdown_text, line)) + " |" for line in (self.header, *self.rows))
-        return "\n".join([f"**{markdown_text(self.title)}**", "", header, "|---" * len(self.header) + "|", *rows])
+        return f"**{markdown_text(self.title)}**\n\n{self._in('github', markdown_text)}"
 
     def latex(self) -> str:
-        header, *rows = (" & ".join(map(latex_text, line)) + r" \\" for line in (self.header, *self.rows))
-        opening = [
-            r"\begin{table}",
-            rf"\caption{{{latex_text(self.title)}}}",
-            rf"\begin{{tabular}}{{{'l' * len(self.header)}}}",
-        ]
-        return "\n".join([*opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}"])
+        caption = rf"\caption{{{latex_text(self.title)}}}"
+        return "\n".join([r"\begin{table}", caption, self._in("latex_raw", latex_text), r"\end{table}"])
+
+    def html(self) -> str:
+        return f"<p><b>{html.escape(self.title)}</b></p>\n{self._in('html')}"
+
+    def _in(self, style: str, escape: Callable[[str], str] = str) -> str:
+        """The cells are formatted already, so `tabulate` must not read them as numbers."""
+        header, *rows = ([escape(cell) for cell in line] for line in (self.header, *self.rows))
+        return tabulate(rows, header, style, disable_numparse=True)
 
 
 def markdown_text(text: str) -> str:

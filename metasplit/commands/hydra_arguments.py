@@ -28,8 +28,8 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
         if key in PATH_KEYS and text not in ("", "null") and not is_quoted(text):
             parts = text.split(",") if sweep and not Path(text).exists() else [text]
             argument = f"{key}=" + ",".join(QuotedString(part, Quote.single).with_quotes() for part in parts)
-        # A module's arguments are the user's own, so they need no "+".
-        quoted.append("++" + argument if key.startswith("model.args.") else argument)
+        # A module's and a method's arguments are the user's own, so they need no "+".
+        quoted.append("++" + argument if key.startswith(("model.args.", "method.args.")) else argument)
     return quoted
 
 
@@ -53,7 +53,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OverrideParseException):
         return f"Cannot read {error.override!r}. Write key=value or, with special characters, key='\"value\"'."
     if match := re.match(r"Could not override '([^']+)'", message):
-        known = [*keys(Settings), "method", "data", "model", "experiment"]
+        known = [*keys(Settings), "method", "data", "model", "recipe", "experiment"]
         return f"There is no setting {match[1]}.{suggestion(match[1], known)}"
     if match := re.match(r"Ambiguous value for argument '(.+)'", message):
         return f"{match[1]} lists several values. Add -m to sweep over them."

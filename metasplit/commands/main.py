@@ -9,7 +9,7 @@ from metasplit.errors import MetasplitError
 
 COMMANDS = {
     "train": "train one run, or a sweep with -m",
-    "evaluate": "score a finished run again",
+    "evaluate": "score a run, or a folder of runs, again",
     "predict": "classify your own images",
     "prepare_data": "convert, check or download a data set",
     "report": "compare finished runs",

@@ -1,6 +1,6 @@
 """usage: metasplit predict run=RUN_DIR support=DIR query=FILE_OR_DIR [output=FILE.csv] [key=value ...]
 
-Adapts a finished run on `support`, which has a folder of images for each class, and labels each query image.
+Adapts a run on `support`, which has a folder of images for each class, and labels each query image.
 Without `output`, prints the CSV. You can also set lam, inner.lr, eval.inner_steps, device and precision."""
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from metasplit.scoring.prediction import Prediction, classify
 
 def main(arguments: Sequence[str]) -> None:
     values = parse(arguments, __doc__)
-    run = required(values, "run", "the folder of a finished run")
+    run = required(values, "run", "the folder of a run")
     support = Path(required(values, "support", "a folder with a subfolder of images for each class")).expanduser()
     query = Path(required(values, "query", "an image or a folder of images")).expanduser()
     output = values.pop("output", None)

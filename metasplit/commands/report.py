@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from metasplit.analysis.plots import AXES, write_plots
 from metasplit.analysis.report import make_report
 from metasplit.commands.arguments import parse_into
 
@@ -25,7 +24,4 @@ def main(arguments: Sequence[str]) -> None:
     report = make_report(runs, [key for keys in settings.by for key in keys.split(",")])
     folder = Path(settings.output).expanduser() if settings.output else runs / "report"
     report.write(folder)
-    for stale in set(folder.glob("table[0-9]*_*.png")) - set(write_plots(report.groups, folder)):
-        if stale.stem.partition("_")[2] in (*AXES, "tasks_seen"):  # of an earlier report, whose tables differed
-            stale.unlink()
     print(f"{report.text()}\n\nfiles: {folder}")

@@ -20,14 +20,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from metasplit.api import Run
 from metasplit.commands.hydra_arguments import explain, quote_paths, refuse_lists_in_a_search
+from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
-from metasplit.config.composition import CONFIGS
+from metasplit.config.composition import CONFIGS, GROUPS
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
-from metasplit.schema import build
+from metasplit.schema import build, flatten
 from metasplit.scoring.evaluation import format_score
+from metasplit.training.extension import CHOICES, extended_settings
 from metasplit.training.trainer import run_training
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def register() -> None:
     ConfigStore.instance().store("schema", asdict(Settings()))
+    register_recipes()
     OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
     OmegaConf.register_new_resolver("outside", _outside, replace=True)
 
@@ -61,11 +64,11 @@ def job(config: DictConfig) -> float:
     show_progress_messages()  # a launcher's process has not been through `main`
     context = HydraConfig.get()
     if context.mode != RunMode.MULTIRUN:
-        return _train(settings_of(config))
+        return _train(settings_of(config, context.overrides.task))
     command = " ".join(context.overrides.task)
     log = failure_log(Path(str(config.out)), command)
     try:
-        with on_free_gpu(settings_of(config), context) as settings:
+        with on_free_gpu(settings_of(config, context.overrides.task), context) as settings:
             score = _train(settings)
     except Exception as error:
         cause = str(error) if isinstance(error, MetasplitError) else traceback.format_exc()
@@ -76,9 +79,18 @@ def job(config: DictConfig) -> float:
     return score
 
 
-def settings_of(config: DictConfig) -> Settings:
+def settings_of(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
+    """With `extend`, the defaults are the extended run's, and only the `overrides` of the command line count."""
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return build(Settings, values)
+    settings = build(Settings, values)
+    if settings.extend is None:
+        return settings
+    typed = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    if "extend" not in typed:  # a config file has it, and then `steps` too
+        typed = typed - set(CHOICES) | {"extend", "steps"}
+    keys = {f"{key}.name" if key in GROUPS else key for key in typed}
+    given = {key: value for key, value in flatten(values).items() if {key, key.partition(".")[0]} & keys}
+    return extended_settings(given | dict.fromkeys(typed & set(CHOICES)))
 
 
 def _train(settings: Settings) -> float:

@@ -1,5 +1,6 @@
 """Builds settings from the files in `configs/` as the command line does, but without Hydra."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,21 @@ from metasplit.schema import build, merge
 
 _PACKAGE = Path(__file__).parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or clone
+GROUPS = {"model": "conv4", "data": "glyphs", "method": "train-train"}
+DEFAULT_RECIPE = "short"
+
+Case = dict[str, Any]
 
 
-def compose(overrides: Mapping[str, Any]) -> Settings:
-    """`method`, `data` and `model` name config files, alone or as the `name` in a mapping. Keys may be dotted."""
-    changes: dict[str, Any] = {}
-    chosen = {"model": "conv4", "data": "glyphs", "method": "train-train"}
-    for key, value in overrides.items():
-        changes = merge(changes, {key: {"name": value} if key in chosen and isinstance(value, str) else value})
+def compose(overrides: Mapping[str, Any], with_data: bool = True) -> Settings:
+    """`method`, `data` and `model` name config files, alone or as the `name` in a mapping. Keys may be dotted.
+
+    Without data, no data set and no recipe changes the defaults.
+    """
+    changes, chosen = nested(overrides), dict(GROUPS)
+    cases = _cases(changes.pop("recipe", DEFAULT_RECIPE), changes.pop("tuned", True)) * with_data
     values: dict[str, Any] = {}
-    for group in chosen:
+    for group in GROUPS if with_data else ["method"]:
         section = changes.get(group, {})
         if not isinstance(section, dict):
             raise MetasplitError(f"{group} must be a name or a mapping, not {section!r}.")
@@ -31,15 +37,53 @@ def compose(overrides: Mapping[str, Any]) -> Settings:
             raise MetasplitError("A method with a rule of its own needs a method.name, under which it is recorded.")
         chosen[group] = section.get("name", chosen[group])
         is_own = "rule" in section or "_target_" in section
-        if not is_own or (CONFIGS / group / f"{chosen[group]}.yaml").is_file():
+        if not is_own or chosen[group] in options(group):
             values = merge(values, _read(group, chosen[group]))
-    if (CONFIGS / "tuned" / chosen["data"] / f"{chosen['method']}.yaml").is_file():
-        values = merge(values, _read(f"tuned/{chosen['data']}", chosen["method"]))
+    for data, method in ((None, None), (chosen["data"], None), (chosen["data"], chosen["method"])):
+        values = merge(values, recipe_layer(cases, data, method))
     return build(Settings, merge(values, changes))
 
 
+def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords as nested mappings, in which `data="folder"` is `data.name` and `method=ProtoNet` is its path."""
+    changes: dict[str, Any] = {}
+    for key, value in overrides.items():
+        if key == "method" and (inspect.isclass(value) or inspect.isfunction(value)):
+            value = {"name": value.__name__.lower(), "rule": f"{value.__module__}.{value.__qualname__}"}
+        changes = merge(changes, {key: {"name": value} if key in GROUPS and isinstance(value, str) else value})
+    return changes
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+
+
+def recipes() -> dict[str, list[Case]]:
+    return yaml.safe_load((CONFIGS / "recipes.yaml").read_text(encoding="utf-8"))
+
+
+def recipe_layer(cases: list[Case], data: str | None, method: str | None) -> dict[str, Any]:
+    """What a recipe sets for everything, for a data set, or for a method on a data set."""
+    values: dict[str, Any] = {}
+    for case in cases:
+        if "method" in case:
+            holds = method in case["method"] and data in case.get("data", [data])
+        else:
+            holds = method is None and data in case.get("data", [None])
+        values = merge(values, case["set"] if holds else {})
+    return values
+
+
+def _cases(recipe: Any, tuned: Any) -> list[Case]:
+    known = recipes()
+    if recipe not in (*known, None):
+        raise MetasplitError(f"There is no recipe={recipe}. Choose from {', '.join(known)}.")
+    if tuned not in (True, None):
+        raise MetasplitError(f"tuned can only be null, not {tuned!r}. Choose the settings with recipe=.")
+    return [case for case in known.get(recipe, []) if tuned or "method" not in case]
+
+
 def _read(group: str, name: str) -> dict[str, Any]:
-    options = sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
-    if name not in options:
-        raise MetasplitError(f"There is no {group}={name}. Choose from {', '.join(options)}.")
+    if name not in options(group):
+        raise MetasplitError(f"There is no {group}={name}. Choose from {', '.join(options(group))}.")
     return yaml.safe_load((CONFIGS / group / f"{name}.yaml").read_text(encoding="utf-8"))

@@ -78,8 +78,9 @@ def make_plan(
     lam: float,
     inner: InnerSettings,
     solver: SolverSettings,
-    test_steps: int,
+    test_steps: int | None,
 ) -> Plan:
+    """A test task takes `test_steps` full-batch steps or, with None, the same steps as a training task."""
     name = settings.name
     if method.needs_penalty and lam == 0:
         raise MetasplitError(f"lam must be above 0 for method={name}, whose gradient comes from the penalty.")
@@ -95,7 +96,7 @@ def make_plan(
         batch=minibatch_size(inner, splits[0].inner.size),
         safeguard=inner.safeguard and inner.optimizer == "sgd" and not method.plain_sgd,
     )
-    test_loop = replace(loop, batch=None, steps=test_steps)
+    test_loop = replace(loop, batch=None, steps=test_steps) if test_steps else replace(loop, batch=inner.batch)
     return Plan(name, method, split, splits, lam, loop, test_loop, solver, settings.adapt == "head")
 
 

@@ -62,11 +62,16 @@ class RunFolder:
         if not (self.is_finished or self.has_weights):
             raise MetasplitError(f"{key}={self.path} has not finished, and has no checkpoint yet. Let it train first.")
 
+    def require_finished(self, key: str) -> None:
+        if self.is_run and not self.is_finished:
+            raise MetasplitError(f"{key}={self.path} has not finished. Run its train command again to finish it.")
+        self.require_run(key)
+
     def load_best(self, key: str, unfinished: bool = False) -> Checkpoint:
         """An `unfinished` run that has not been validated yet gives its latest weights."""
+        if not unfinished:
+            self.require_finished(key)
         self.require_run(key)
-        if not (self.is_finished or unfinished):
-            raise MetasplitError(f"{key}={self.path} has not finished. Run its train command again to finish it.")
         return Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from metasplit.config.composition import compose
+from metasplit.config.composition import compose, nested
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
@@ -46,7 +46,7 @@ def rescore(
         raise MetasplitError(f"split must be val, test or all, not {split!r}.")
     if output and (output.suffix.lower() != ".json" or _is_part_of_a_run(output)):
         raise MetasplitError(f"output={output} must name a .json file, and not one that a run consists of.")
-    changes = merge({}, {"data.name" if k == "data" and isinstance(v, str) else k: v for k, v in overrides.items()})
+    changes = nested(overrides)
     listed = {key: changes[key] for key in ("way", "shot") if isinstance(changes.get(key), list | tuple | range)}
     variants = [changes | dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
     if not variants:

@@ -4,27 +4,26 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from metasplit.config.composition import nested
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
 
-GROUPS = ("method", "data", "model")
 CHOICES = ("recipe", "tuned", "experiment", "column")
 PLACES = ("data.root", "data.lists")  # the fingerprint tells whether they hold the same data
 
 
 def extended_settings(overrides: Mapping[str, Any]) -> Settings:
     """Those of the run `extend`, with the `overrides` that change no weight so far. Others must equal the run's."""
-    named = {f"{k}.name" if k in GROUPS and isinstance(v, str) else k: v for k, v in overrides.items()}
-    changes = flatten(merge({}, named))
+    changes = flatten(nested(overrides))
     folder = RunFolder(changes["extend"])
     last = load_last(folder)
     if "steps" not in changes:
         raise MetasplitError(f"extend needs steps=, the number of steps in all. {folder.path} has made {last.step}.")
-    for choice in set(CHOICES) & set(changes):
-        raise MetasplitError(f"extend takes its settings from {folder.path}. Drop {choice}=.")
+    if choices := [choice for choice in CHOICES if choice in changes]:
+        raise MetasplitError(f"extend takes its settings from {folder.path}. Drop {choices[0]}=.")
     earlier = last.settings
     usual = {
         "out": str(folder.path.resolve().parent if folder.path.name in ("", "..") else folder.path.parent),

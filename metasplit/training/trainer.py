@@ -57,6 +57,8 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
             refuse_unverified(origin.identity, folder)
         if finished:
             logger.info("This run is already done.")
+            if (precision := folder.record()["precision"]) != setup.hardware.precision:
+                logger.warning("It ran in %s, which the first release could choose for precision=auto.", precision)
             return folder.path
         start = processes.from_rank_zero(_furthest_start(setup, origin, folder) if processes.is_rank_zero else None)
         if isinstance(start, Resumable) and start.precision != setup.hardware.precision:

@@ -72,7 +72,7 @@ def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
 
 
 @pytest.mark.parametrize("name", ["table1", "matched", "lam", "few-tasks"])
-@pytest.mark.parametrize("data", sorted(path.name for path in (CONFIGS / "tuned").iterdir()))
+@pytest.mark.parametrize("data", ["mini-imagenet", "tiered-imagenet", "cifar-fs", "omniglot", "folder"])
 def test_the_matched_arms_differ_in_the_method_alone(name, data):
     train.register()
     with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):

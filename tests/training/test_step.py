@@ -184,7 +184,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplo
         hardware_of(compose(settings | {"compute.kernels": "native"}))
 
 
-@pytest.mark.parametrize("data", sorted(path.parent.name for path in CONFIGS.glob("tuned/*/train-train.yaml")))
+@pytest.mark.parametrize("data", ["mini-imagenet", "tiered-imagenet", "cifar-fs", "folder"])
 @pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
 def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
     method = plan_of(compose({"data": data, "way": way, "shot": shot}))

@@ -1,0 +1,174 @@
+"""Meta-learning inside the user's own loop: their module, their loss, their optimiser, and no run folder."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from metasplit.config.composition import compose
+from metasplit.errors import MetasplitError
+from metasplit.meta.plan import find_rule, make_method, make_plan
+from metasplit.meta.splits import SplitRequest
+from metasplit.models.as_given import Loss, ModuleAsGiven
+from metasplit.models.problem import Learned, Problem
+from metasplit.runtime.numerics import plain_attention
+from metasplit.training.step import summed_gradients
+
+
+class MetaLearner:
+    """Gives a module the meta-gradient of any method. It replaces no layer, and leaves the buffers as they are.
+
+    `method` is a name, a `Method` or a rule function. `lam`, `inner`, `cg` and `cv` are the keys of `train`.
+    `loss(outputs, targets)` is one task's mean loss. `head` names the layer that `anil` adapts, by default the last
+    `nn.Linear`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        method: Any = "train-train",
+        *,
+        lam: float | None = None,
+        inner: Mapping[str, Any] | None = None,
+        cg: Mapping[str, Any] | None = None,
+        cv: Mapping[str, Any] | None = None,
+        loss: Loss | None = None,
+        head: str | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise MetasplitError(f"MetaLearner needs an nn.Module, not a {type(module).__name__}.")
+        self.module, self._loss, self._head = module, loss or F.cross_entropy, head
+        self._is_named = isinstance(method, str | Mapping)
+        name = getattr(method, "__name__", type(method).__name__)
+        given = {"lam": lam, "inner": inner, "cg": cg, "cv": cv}
+        self._settings = compose(
+            {key: value for key, value in given.items() if value is not None}
+            | {"method": method if self._is_named else {"name": name, "rule": name}},
+            with_data=False,
+        )
+        chosen = self._settings.method
+        self._method = make_method(find_rule(chosen.rule) if self._is_named else method, chosen.args, chosen.name)
+        self._vectorised = True
+        problem = self._problem()
+        state = problem.unpack(problem.pack(Learned(self._weights(), {}), torch.initial_seed())).state
+        self.state = nn.ParameterDict({name: value.clone() for name, value in state.items()})
+        """What the method learns besides the module's parameters, such as Meta-SGD's rates."""
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """The module's, and the method's state. For the built-in methods, the same as `module.parameters()`."""
+        yield from self.module.parameters()
+        yield from self.state.parameters()
+
+    def backward(
+        self, x: Tensor, y: Tensor, x_val: Tensor | None = None, y_val: Tensor | None = None
+    ) -> dict[str, float]:
+        """Adds the mean meta-gradient of the tasks to each `.grad`. Returns their mean "loss" and the diagnostics.
+
+        Every tensor is (tasks, examples, ...). A method without a split joins the two sets.
+        """
+        inputs, targets = _joined(x, y, x_val, y_val)
+        try:
+            gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], self._vectorised)
+        except RuntimeError:  # `vmap` cannot run every module and loss. Any other fault is raised again here
+            gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], vectorised=False)
+            self._vectorised = False
+        for parameters, own in zip((self._weights(), dict(self.state)), gradients, strict=True):
+            for name, gradient in own.items():
+                parameter = parameters[name]
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                parameter.grad += gradient.to(parameter)
+        return figures
+
+    def adapt(self, x: Tensor, y: Tensor) -> nn.Module:
+        """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
+        inputs, targets = _joined(*(part[None] if isinstance(part, Tensor) else part for part in (x, y)))
+        problem = self._problem()
+        with self._switches():
+            weights = problem.adapt(problem.pack(self._learned()), problem.objective(inputs, targets))
+        _require_finite(weights)
+        adapted = copy.deepcopy(self.module)
+        with torch.no_grad():
+            for name, value in problem.layout.unflatten(weights[0]).items():
+                adapted.get_parameter(name).copy_(value)
+            _take_statistics(adapted, x)
+        return adapted
+
+    def _mean_gradients(
+        self, inputs: Tensor, targets: Tensor, n1: int, vectorised: bool
+    ) -> tuple[Learned, dict[str, float]]:
+        problem = self._problem((n1, inputs.shape[1] - n1), vectorised)
+        with self._switches():
+            totals = summed_gradients(problem, problem.pack(self._learned()), inputs, targets, diagnose=True)
+        gradient = _require_finite(totals.pop("gradient")) / len(inputs)
+        return problem.unpack(gradient), {name: float(value) / len(inputs) for name, value in totals.items()}
+
+    def _problem(self, sizes: tuple[int, int] | None = None, vectorised: bool = False) -> Problem:
+        """For tasks whose two sets have these sizes or, with None, for adapting. The module may have moved since."""
+        settings, method = self._settings, self._method
+        kind = method.split or settings.method.split
+        n1, n2 = sizes or (settings.cv.folds or 2,) * 2
+        if n2 and not self._is_named and method.split is None and method.uses_outer_loss:
+            kind = "holdout"
+        if kind == "holdout" and not n2:
+            raise MetasplitError(f"method={settings.method.name} splits each task. Give x_val and y_val too.")
+        request = SplitRequest(1, n1 + n2, kind, n1 / (n1 + n2), settings.cv)
+        plan = make_plan(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
+        model = ModuleAsGiven(self.module, self._loss, self._head, vectorised)
+        weights = self._weights()
+        first, way = next(iter(weights.values())), len(weights[model.head[0]]) if model.head else 1
+        return Problem(model, plan, way, first.device, first.dtype)
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.module.named_parameters() if value.requires_grad}
+
+    def _learned(self) -> Learned:
+        return Learned(
+            *({name: value.detach() for name, value in own.items()} for own in (self._weights(), self.state))
+        )
+
+    @contextlib.contextmanager
+    def _switches(self) -> Iterator[None]:
+        """cuDNN's recurrent layers, like fused attention, have no second derivative."""
+        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
+        without_cudnn = torch.backends.cudnn.flags(enabled=False) if is_recurrent else contextlib.nullcontext()
+        with torch.enable_grad(), plain_attention(), without_cudnn:
+            yield
+
+
+def _joined(x: Any, y: Any, x_val: Any = None, y_val: Any = None) -> tuple[Tensor, Tensor]:
+    sets = [(x, y)] if x_val is None and y_val is None else [(x, y), (x_val, y_val)]
+    if not all(isinstance(part, Tensor) for pair in sets for part in pair):
+        raise MetasplitError("x and y must be tensors, and so must both of x_val and y_val if either is given.")
+    for inputs, targets in sets:
+        alike = all(a.shape[:1] + a.shape[2:] == b.shape[:1] + b.shape[2:] for a, b in ((inputs, x), (targets, y)))
+        if not alike or min(inputs.ndim, targets.ndim) < 2 or inputs.shape[:2] != targets.shape[:2] or not x.numel():
+            shapes = ", ".join(str(tuple(part.shape)) for pair in sets for part in pair)
+            raise MetasplitError(
+                f"The tensors have the shapes {shapes}. Inputs and targets must both lead with (tasks, examples), "
+                "which for `adapt` is (examples) alone, and two sets may differ only in their number of examples."
+            )
+    return torch.cat([inputs.detach() for inputs, _ in sets], 1), torch.cat([part.detach() for _, part in sets], 1)
+
+
+def _take_statistics(module: nn.Module, x: Tensor) -> None:
+    """For the layers that are in training mode, so that `.eval()` then gives an inductive classifier."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    momenta = [layer.momentum for layer in layers]
+    for layer in layers:
+        layer.momentum = 1.0
+    if layers:
+        module(x)
+    for layer, momentum in zip(layers, momenta, strict=True):
+        layer.momentum = momentum
+
+
+def _require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise MetasplitError("The inner loop diverged, or the examples are not finite. Lower inner.lr, or check them.")
+    return values

@@ -38,6 +38,8 @@ def published(results: dict[str, Any]) -> str:
         return ""
     if run["train_tasks"] or run["init_from"] or run["data.augment"]:
         return ""
+    if run["inner.optimizer"] == "ridge" or "train_queries" in run:
+        return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]
     if method == ("train-train", "envelope", "whole", "all"):

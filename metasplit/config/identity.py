@@ -19,7 +19,11 @@ from metasplit.meta.rules import RULES
 from metasplit.models.base import Weights
 from metasplit.schema import TEST_SCORE, Affects, recorded, roles
 
-CLASS_KEYS = ("way", "shot", "train_way", "train_shot", "data.augment", "data.rotations", "model.filters")
+CLASS_KEYS = (
+    *("way", "shot", "train_way", "train_shot", "train_queries"),
+    *("data.augment", "data.rotations", "model.filters"),
+)
+STEP_KEYS = ("inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_steps")
 
 
 class Correction(NamedTuple):
@@ -67,7 +71,7 @@ def identity_of(
     (train_way, per_class), code = settings.train_shape, own_code(settings)
     entries = recorded(settings) | recorded(plan.loop) | code_entries(code)
     entries |= {"method.split": plan.split, "n1": plan.n1, "n2": plan.n2, "cv.folds": len(plan.splits)}
-    entries |= {"train_way": train_way, "train_shot": per_class - 1}
+    entries |= {"train_way": train_way, "train_shot": per_class - settings.train_queries}
     entries |= {"data.fingerprint": data_fingerprint, "init_from": init_from}
     entries = {key: value for key, value in entries.items() if not _is_ignored(key, settings, plan)}
     later = {
@@ -119,9 +123,12 @@ def _is_ignored(key: str, settings: Settings, plan: Plan) -> bool:
         return True
     if group == "model" and name != "name":
         return not settings.model.uses(name.partition(".")[0])
+    is_built_in = settings.method.rule in RULES  # a user's rule may read any setting
+    if key in STEP_KEYS:
+        return not plan.method.takes_inner_steps or (plan.is_ridge and is_built_in)
     if group == "cg":
-        first_order = settings.cg.steps == 0 and settings.method.rule in RULES
-        return not plan.method.uses_solver or (first_order and name != "steps")
+        first_order = settings.cg.steps == 0 and is_built_in
+        return not plan.method.uses_solver or (plan.is_ridge and is_built_in) or (first_order and name != "steps")
     return group == "cv" and plan.split not in ("folds", "own")
 
 

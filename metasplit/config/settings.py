@@ -62,7 +62,8 @@ class Settings(Section):
     shot: PositiveCount = setting(5, WEIGHTS)
     train_way: Way | None = setting(None, WEIGHTS)
     train_shot: PositiveCount | None = setting(None, WEIGHTS)
-    split_ratio: Fraction = setting(0.5, WEIGHTS, through="n1")
+    train_queries: PositiveCount = setting(1, WEIGHTS, added=True)
+    split_ratio: Fraction | Literal["shot"] = setting(0.5, WEIGHTS, through="n1")
     lam: NonNegative = setting(0.5, WEIGHTS)
     train_tasks: PositiveCount | None = setting(None, WEIGHTS)
     steps: Count = setting(1000, WEIGHTS)
@@ -88,11 +89,18 @@ class Settings(Section):
             raise MetasplitError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
         if self.data.has_classes == (self.model.name == "linear" and self.model._target_ is None):
             raise MetasplitError("data=linear and model=linear only work together. Change data or model.")
+        if self.split_ratio == "shot" and not self.data.has_classes:
+            raise MetasplitError(f"data={self.data.name} has no classes, and so no shots. Give split_ratio as n1/n.")
 
     @property
     def train_shape(self) -> tuple[int, int]:
         """Classes, and examples of each, in a training task."""
-        return self.data.task_shape(self.train_way or self.way, (self.train_shot or self.shot) + 1)
+        return self.data.task_shape(self.train_way or self.way, (self.train_shot or self.shot) + self.train_queries)
+
+    @property
+    def inner_share(self) -> float:
+        """What `split_ratio` comes to."""
+        return (self.train_shot or self.shot) / self.train_shape[1] if self.split_ratio == "shot" else self.split_ratio
 
     def support_shape(self, split: str) -> tuple[int, int]:
         """The same, for the examples that a validation or test task adapts on."""

@@ -8,6 +8,7 @@ import torch
 
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
+from metasplit.errors import MetasplitError
 from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
@@ -30,7 +31,8 @@ class Setup:
 
     def problem(self, way: int) -> Problem:
         device, dtype = self.hardware.device, self.hardware.activation_dtype
-        return Problem(self.model, self.plan, way, device, dtype, self.settings.outer.learn_head)
+        learn_head, length = self.settings.outer.learn_head, self.settings.model.feature_length
+        return Problem(self.model, self.plan, way, device, dtype, learn_head, length)
 
     def executor(self) -> Executor:
         return Executor(self.settings.compute, self.hardware.device, self.model.tasks_at_once)
@@ -54,7 +56,9 @@ def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
 def plan_of(settings: Settings) -> Plan:
     chosen = settings.method
     method = make_method(find_rule(chosen.rule), chosen.args, chosen.name)
-    request = SplitRequest(*settings.train_shape, chosen.split, settings.split_ratio, settings.cv)
+    if settings.steps and not method.trains_on_episodes:
+        raise MetasplitError(f"method={chosen.name} trains on no episodes. Set steps=0, and pretrain.epochs instead.")
+    request = SplitRequest(*settings.train_shape, chosen.split, settings.inner_share, settings.cv)
     return make_plan(method, chosen, request, settings.lam, settings.inner, settings.cg, settings.eval.inner_steps)
 
 

@@ -2,8 +2,20 @@
 
 from metasplit.meta.inner import adapt
 from metasplit.meta.method import Method
+from metasplit.meta.ridge_head import ridge
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.splits import Split, Window
 from metasplit.meta.task import Objective, Outcome, Task
 
-__all__ = ["InnerSettings", "Method", "Objective", "Outcome", "SolverSettings", "Split", "Task", "Window", "adapt"]
+__all__ = [
+    "InnerSettings",
+    "Method",
+    "Objective",
+    "Outcome",
+    "SolverSettings",
+    "Split",
+    "Task",
+    "Window",
+    "adapt",
+    "ridge",
+]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from metasplit.meta.ridge_head import fit_head
 from metasplit.meta.settings import InnerSettings
 from metasplit.meta.task import Objective, Task
 from metasplit.meta.update import Descent, Step, update
@@ -16,6 +17,8 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
     With `differentiable`, the weights keep their graph back to w0, and the safeguard is off.
     """
     loop = task.loop
+    if loop.optimizer == "ridge":
+        return fit_head(task, w0 if differentiable or not w0.requires_grad else w0.detach()), None
     count = minibatch_size(loop, task.inner.size)
     guarded = loop.safeguard and count is None and not differentiable
     objective = task.inner.of_head(w0) if task.head_only and task.adapted is not None else task.inner

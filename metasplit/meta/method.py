@@ -32,9 +32,18 @@ class Method:
     uses_solver = True
     """Whether `cg.*` matter, and so belong to the identity of a run."""
     uses_outer_loss = True
-    """If not, it cannot use a split, and weights that do not adapt would get no gradient."""
+    """If not, it cannot use a split."""
+    takes_inner_steps = True
+    """Whether `inner.*` and `eval.inner_steps` matter, and so belong to the identity of a run."""
+    trains_on_episodes = True
+    """If not, `steps` must be 0, and the method is its test-time adaptation alone."""
     plain_sgd = False
     """Whether its inner steps are SGD at a fixed rate, without the safeguard."""
+
+    @property
+    def learns_shared_weights(self) -> bool:
+        """Whether weights that do not adapt get a gradient."""
+        return self.uses_outer_loss
 
     @property
     def uses_inner_loop(self) -> bool:

@@ -37,6 +37,10 @@ class Plan:
     def n2(self) -> int:
         return self.splits[0].outer.size
 
+    @property
+    def is_ridge(self) -> bool:
+        return self.loop.optimizer == "ridge"
+
     def warnings(self) -> list[str]:
         seen = self.loop.steps * (minibatch_size(self.loop, self.n1) or self.n1)
         remedy = "Raise inner.steps, or set inner.batch=one-pass."
@@ -82,12 +86,19 @@ def make_plan(
 ) -> Plan:
     """A test task takes `test_steps` full-batch steps or, with None, the same steps as a training task."""
     name = settings.name
+    if not method.takes_inner_steps:
+        inner = InnerSettings()
     if method.needs_penalty and lam == 0:
-        raise MetasplitError(f"lam must be above 0 for method={name}, whose gradient comes from the penalty.")
+        raise MetasplitError(f"lam must be above 0 for method={name}, which relies on the penalty.")
     if method.refuses_penalty and lam != 0:
         raise MetasplitError(f"method={name} has no penalty, so lam must be 0. method=train-train has one.")
     if method.plain_sgd and inner.optimizer != "sgd":
         raise MetasplitError(f"method={name} is defined for plain gradient steps. Set inner.optimizer=sgd.")
+    if inner.optimizer == "ridge":
+        if lam == 0:
+            remedy = "Use method=train-train" if method.refuses_penalty else "Set lam above 0"
+            raise MetasplitError(f"inner.optimizer=ridge needs a penalty, and method={name} has none. {remedy}.")
+        inner = replace(inner, batch=None)
     if not method.uses_outer_loss and request.kind != "whole":
         raise MetasplitError(f"method.rule={settings.rule} has no outer loss to split off. Set method.split=whole.")
     split, splits = _splits(method, request, name)
@@ -97,7 +108,8 @@ def make_plan(
         safeguard=inner.safeguard and inner.optimizer == "sgd" and not method.plain_sgd,
     )
     test_loop = replace(loop, batch=None, steps=test_steps) if test_steps else replace(loop, batch=inner.batch)
-    return Plan(name, method, split, splits, lam, loop, test_loop, solver, settings.adapt == "head")
+    head_only = settings.adapt == "head" or loop.optimizer == "ridge"
+    return Plan(name, method, split, splits, lam, loop, test_loop, solver, head_only)
 
 
 def _splits(method: Method, request: SplitRequest, name: str) -> tuple[str, list[Split]]:

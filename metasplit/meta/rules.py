@@ -1,10 +1,12 @@
-"""The built-in methods. All adapt with the inner loop, and they differ in their rule for the outer gradient."""
+"""The methods that adapt with the inner loop and differ in their outer gradient, and the names of all built-in ones."""
 
 import torch
 from torch import Tensor
 
+from metasplit.meta.baselines import R2D2, Baseline, MetaSGD, ProtoNet
 from metasplit.meta.inner import adapt
 from metasplit.meta.method import Method
+from metasplit.meta.ridge_head import exact_gradient
 from metasplit.meta.solver import conjugate_gradient, gauss_newton_product, hessian_product
 from metasplit.meta.task import Outcome, Task
 
@@ -12,12 +14,17 @@ from metasplit.meta.task import Outcome, Task
 class Envelope(Method):
     """λ(w0 − w*), the gradient of the inner problem's own minimum (Meta-MinibatchProx, Zhou et al. 2019)."""
 
-    needs_penalty = assumes_minimum = True
+    needs_penalty = assumes_minimum = learns_shared_weights = True
     uses_solver = uses_outer_loss = False
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
+        if task.loop.optimizer == "ridge":
+            return exact_gradient(task, w0, envelope=True)
         weights, lowest = adapt(task, w0)
-        return Outcome(task.lam * (w0 - weights), weights, lowest)
+        gradient = task.lam * (w0 - weights)
+        if task.adapted is not None:  # a shared weight acts on the minimum through the loss alone
+            gradient = gradient + (1 - task.adapted) * task.inner.gradient(weights)
+        return Outcome(gradient, weights, lowest)
 
 
 class Implicit(Method):
@@ -26,6 +33,8 @@ class Implicit(Method):
     needs_penalty = assumes_minimum = True
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
+        if task.loop.optimizer == "ridge":
+            return exact_gradient(task, w0, envelope=False)
         weights, lowest = adapt(task, w0)
         _, gradient = task.outer.loss_and_gradient(weights)
         if task.solver.steps == 0:
@@ -92,6 +101,10 @@ RULES: dict[str, type[Method]] = {
     "reptile": Reptile,
     "unrolled": Unrolled,
     "first-order": FirstOrder,
+    "protonet": ProtoNet,
+    "r2d2": R2D2,
+    "meta-sgd": MetaSGD,
+    "baseline": Baseline,
 }
 
 

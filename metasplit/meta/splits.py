@@ -62,7 +62,7 @@ def folds(classes: int, per_class: int, count: int | None, train_on_fold: bool) 
     count = count or per_class
     if per_class % count or count < 2:
         options = ", ".join(str(k) for k in range(2, per_class + 1) if per_class % k == 0) or "none, so raise data.n"
-        what = "examples of a task" if classes == 1 else "images of a class (train_shot + 1)"
+        what = "examples of a task" if classes == 1 else "images of a class (train_shot + train_queries)"
         raise MetasplitError(f"cv.folds={count} does not split the {per_class} {what} evenly. These work: {options}.")
     total = classes * per_class
     size = total // count

@@ -31,6 +31,12 @@ class Objective(Protocol):
     def features(self, weights: Tensor) -> Tensor:
         """The backbone's output, which is the head's input: (tasks, examples, features)."""
 
+    def features_beside(self, queries: "Objective", weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The features of these examples and of their `queries`, which may be themselves, from one pass over each.
+
+        They need be differentiable only once.
+        """
+
     def head(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """The head's matrix (tasks, classes, features) and its bias (tasks, classes), if it has one."""
 
@@ -39,7 +45,8 @@ class Objective(Protocol):
 
     def outputs(self, weights: Tensor) -> Tensor: ...
 
-    def loss_of(self, outputs: Tensor) -> Tensor: ...
+    def loss_of(self, outputs: Tensor) -> Tensor:
+        """The model's own loss or, with `inner.optimizer=ridge`, the squared one."""
 
     def loss(self, weights: Tensor) -> Tensor:
         """(tasks,), and twice differentiable."""

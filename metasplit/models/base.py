@@ -8,13 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.ridge_head import linear_head
 from metasplit.meta.update import Update, update
 
 Weights = dict[str, Tensor]
-
-
-def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return features @ weight.mT if bias is None else torch.baddbmm(bias[:, None], features, weight.mT)
 
 
 class Model(ABC):
@@ -31,6 +28,16 @@ class Model(ABC):
 
     tasks_at_once: int | None = None
     """How many tasks to compute together, where that does not depend on the device."""
+
+    @property
+    def readout(self) -> tuple[str, ...]:
+        """The weights that are applied to the features: the head, or a regression's one vector."""
+        return self.head
+
+    @property
+    def has_features(self) -> bool:
+        """Whether a head receives one vector for each example."""
+        return bool(self.head) and self.ends_in_head
 
     @abstractmethod
     def initial_weights(self, way: int, seed: int) -> Weights:

@@ -10,6 +10,7 @@ class Linear(Model):
     """ŷ = xᵀw with the loss ½(ŷ − y)²."""
 
     tasks_at_once = 256
+    readout = ("weight",)
 
     def __init__(self, dim: int, dtype: torch.dtype) -> None:
         self._dim, self._dtype = dim, dtype
@@ -19,6 +20,9 @@ class Linear(Model):
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> Tensor:
         return inputs.to(self._dtype)
+
+    def features(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
+        return batch
 
     def forward(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
         return (batch @ weights["weight"][..., None])[..., 0]

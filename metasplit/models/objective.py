@@ -1,13 +1,26 @@
 """Joins a model and a batch into the `Objective` that `meta` works on."""
 
-from typing import Any
+import copy
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
-from metasplit.models.base import Model, linear_head
+from metasplit.meta.ridge_head import linear_head, squared_loss
+from metasplit.models.base import Model
+from metasplit.models.fixed_length import at_length
 from metasplit.models.layout import Layout
+
+
+class HeadForm(NamedTuple):
+    """How what follows the backbone departs from the model's own."""
+
+    feature_length: float | None = None
+    squared_loss: bool = False
+
+
+AS_THE_MODEL = HeadForm()
 
 
 class ModelObjective:
@@ -19,11 +32,14 @@ class ModelObjective:
         targets: Tensor,
         reduced: bool = False,
         importance: Tensor | None = None,
+        form: HeadForm = AS_THE_MODEL,
     ) -> None:
         """`reduced` allows bfloat16 activations. `importance` weights the examples, and has mean 1."""
-        self._model, self._layout, self._reduced = model, layout, reduced
+        self._model, self._layout, self._reduced, self._form = model, layout, reduced, form
         self.inputs, self.targets, self.importance = inputs, targets, importance
+        self._support: ModelObjective | None = None
         self._prepared: Any = None
+        self._centres: list[tuple[Tensor, Tensor]] = []
         self._windows: dict[tuple[int, int], ModelObjective] = {}
 
     @property
@@ -32,7 +48,7 @@ class ModelObjective:
 
     @property
     def classes(self) -> int:
-        return self._layout.shapes[self._head_names()[0]][0]
+        return self._layout.shapes[_required(self._model.head)[0]][0]
 
     @property
     def prepared(self) -> Any:
@@ -41,36 +57,70 @@ class ModelObjective:
             self._prepared = self._model.prepare(self.inputs, precise=not self._reduced)
         return self._prepared
 
-    def features(self, weights: Tensor) -> Tensor:
-        return self._model.features(self._layout.unflatten(weights), self.prepared)
+    def as_queries_of(self, support: "ModelObjective") -> "ModelObjective":
+        """With a fixed feature length, queries are centred on their support's mean, and not on their own."""
+        if support is self or self._form.feature_length is None:
+            return self
+        queries = copy.copy(self)
+        queries._support, queries._windows = support, {}
+        return queries
+
+    def features(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
+        features, support = self._backbone(weights, statistics_from), statistics_from or self._support
+        if self._form.feature_length is None:
+            return features
+        centre = support.centre(weights) if support else self.centre(weights, features)
+        return at_length(features, centre, self._form.feature_length)
+
+    def features_beside(self, queries: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
+        own, length = self._backbone(weights), self._form.feature_length
+        both = [own] if queries is self else [own, queries._backbone(weights)]
+        if length is not None:
+            centre = own.mean(1, keepdim=True)
+            both = [at_length(features, centre, length) for features in both]
+        return both[0], both[-1]
+
+    def centre(self, weights: Tensor, features: Tensor | None = None) -> Tensor:
+        """The mean of the backbone's output. Without a graph it is kept, since batch after batch of queries asks."""
+        for known, centre in self._centres:
+            if known is weights and not weights.requires_grad:
+                return centre
+        centre = (self._backbone(weights) if features is None else features).mean(1, keepdim=True)
+        self._centres = [] if weights.requires_grad else [(weights, centre)]
+        return centre
 
     def head(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         named = self._layout.unflatten(weights)
-        matrix, *bias = (named[name] for name in self._head_names())
-        return matrix, bias[0] if bias else None
+        matrix, *bias = (named[name] for name in _required(self._model.readout))
+        return matrix.view(len(matrix), -1, matrix.shape[-1]), bias[0] if bias else None
 
     def with_head(self, weights: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-        named, names = self._layout.unflatten(weights), self._head_names()
+        named, names = self._layout.unflatten(weights), _required(self._model.readout)
         if bias is not None and len(names) == 1:
             raise MetasplitError("This method sets the head's bias, and the model's head has none. Give it one.")
-        for name, value in zip(names, (matrix, bias), strict=False):
-            if value is not None and value.shape != named[name].shape:
-                raise MetasplitError(f"with_head needs {name} as {tuple(named[name].shape)}, not {tuple(value.shape)}.")
+        for name, value, old in zip(names, (matrix, bias), self.head(weights), strict=False):
+            if value is not None and old is not None and value.shape != old.shape:
+                raise MetasplitError(f"with_head needs {name} as {tuple(old.shape)}, not {tuple(value.shape)}.")
             named[name] = torch.zeros_like(named[name]) if value is None else value
-        return self._layout.flatten(named, len(weights))
+        result = self._layout.flatten(named, len(weights))
+        self._centres += [(result, centre) for known, centre in self._centres if known is weights]  # the same backbone
+        return result
 
     def outputs(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
-        statistics = None if statistics_from is None else statistics_from.prepared
-        return self._model.forward(self._layout.unflatten(weights), self.prepared, statistics)
+        if self._form != AS_THE_MODEL:
+            return linear_head(self.features(weights, statistics_from), *self.head(weights))
+        return self._model.forward(self._layout.unflatten(weights), self.prepared, _prepared(statistics_from))
 
     def loss_of(self, outputs: Tensor) -> Tensor:
-        return self._model.mean_loss(outputs, self.targets, self.importance)
+        mean_loss = squared_loss if self._form.squared_loss else self._model.mean_loss
+        return mean_loss(outputs, self.targets, self.importance)
 
     def loss(self, weights: Tensor) -> Tensor:
         return self.loss_of(self.outputs(weights))
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        if self.importance is None and (fused := self._model.fused_gradient(weights, self.prepared, self.targets)):
+        is_plain = self.importance is None and self._form == AS_THE_MODEL
+        if is_plain and (fused := self._model.fused_gradient(weights, self.prepared, self.targets)):
             return fused
         return self._loss_and_autograd(weights)
 
@@ -99,32 +149,35 @@ class ModelObjective:
             return self._windows[start, count]
         inputs, targets = (_cyclic_slice(tensor, start, count) for tensor in (self.inputs, self.targets))
         importance = None if self.importance is None else _cyclic_slice(self.importance[None], start, count)[0]
-        window = ModelObjective(self._model, self._layout, inputs, targets, self._reduced, importance)
+        window = ModelObjective(self._model, self._layout, inputs, targets, self._reduced, importance, self._form)
+        window._support = self._support
         if count and self.size % count == 0:  # only these come round again soon, and they total one copy of the batch
             self._windows[start, count] = window
         return window
 
     def precise(self) -> "ModelObjective":
-        return (
-            ModelObjective(self._model, self._layout, self.inputs, self.targets, False, self.importance)
-            if self._reduced
-            else self
+        if not self._reduced:
+            return self
+        precise = ModelObjective(
+            self._model, self._layout, self.inputs, self.targets, False, self.importance, self._form
         )
+        precise._support = self._support and self._support.precise()
+        return precise
 
     def of_head(self, w0: Tensor) -> "ModelObjective":
-        return HeadObjective(self, w0) if self._model.ends_in_head else self
+        return HeadObjective(self, w0) if self._model.ends_in_head or self._form != AS_THE_MODEL else self
 
-    def _head_names(self) -> tuple[str, ...]:
-        if not self._model.head:
-            raise MetasplitError("This method needs features and a head, which this model does not have. Use another.")
-        return self._model.head
+    def _backbone(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
+        return self._model.features(self._layout.unflatten(weights), self.prepared, _prepared(statistics_from))
 
 
 class HeadObjective(ModelObjective):
     """Runs the body once, at w0. The features keep their graph, so an unrolled gradient still reaches the body."""
 
     def __init__(self, whole: ModelObjective, w0: Tensor) -> None:
-        super().__init__(whole._model, whole._layout, whole.inputs, whole.targets, whole._reduced, whole.importance)
+        super().__init__(
+            whole._model, whole._layout, whole.inputs, whole.targets, whole._reduced, whole.importance, whole._form
+        )
         self._whole, self._w0 = whole, w0
         self._features: Tensor | None = None
 
@@ -133,7 +186,9 @@ class HeadObjective(ModelObjective):
             return self._whole.outputs(weights, statistics_from)
         return linear_head(self.features(weights), *self.head(weights))
 
-    def features(self, weights: Tensor) -> Tensor:
+    def features(self, weights: Tensor, statistics_from: ModelObjective | None = None) -> Tensor:
+        if statistics_from is not None:
+            return self._whole.features(self._w0, statistics_from)
         if self._features is None:
             self._features = self._whole.features(self._w0)
         return self._features
@@ -146,6 +201,16 @@ class HeadObjective(ModelObjective):
         if key not in self._windows:
             self._windows[key] = HeadObjective(self._whole.window(start, count), self._w0)
         return self._windows[key]
+
+
+def _prepared(examples: ModelObjective | None) -> Any:
+    return None if examples is None else examples.prepared
+
+
+def _required(head: tuple[str, ...]) -> tuple[str, ...]:
+    if not head:
+        raise MetasplitError("This method needs features and a head, which this model does not have. Use another.")
+    return head
 
 
 def _cyclic_slice(tensor: Tensor, start: int, count: int) -> Tensor:

@@ -10,7 +10,7 @@ from metasplit.meta.plan import Plan
 from metasplit.meta.task import Outcome, Task
 from metasplit.models.base import Model, Weights
 from metasplit.models.layout import Layout, resize_head
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import HeadForm, ModelObjective
 
 
 class Learned(NamedTuple):
@@ -25,7 +25,14 @@ class Problem:
     """For tasks of `way` classes. Its parameters are one vector: w0, and then the method's state, if it has any."""
 
     def __init__(
-        self, model: Model, plan: Plan, way: int, device: torch.device, dtype: torch.dtype, learn_head: bool = True
+        self,
+        model: Model,
+        plan: Plan,
+        way: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        learn_head: bool = True,
+        feature_length: float | None = None,
     ) -> None:
         """`dtype` is that of the activations."""
         self.plan, self._model, self._way, self._device = plan, model, way, device
@@ -33,16 +40,20 @@ class Problem:
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         self._state_layout = Layout(self._initial_state(self._flatten(template), 0))
-        adapted = model.head if plan.head_only else set(template) - set(model.shared)
+        self._form = HeadForm(feature_length, squared_loss=plan.is_ridge)
+        if plan.head_only and not (model.readout if plan.is_ridge else model.head):
+            remedy = "inner.optimizer=sgd" if plan.is_ridge else "method.adapt=all, or use method=maml"
+            raise MetasplitError(f"This model has no separate head. Set {remedy}.")
+        # The ridge head has no bias, so a model's own neither adapts nor is learned.
+        head, unused = (model.readout[:1], model.readout[1:]) if plan.is_ridge else (model.head, ())
+        adapted = head if plan.head_only else set(template) - set(model.shared)
         # Labels are dealt afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
-        learned = set(template) - set(() if learn_head else model.head)
+        learned = set(template) - set(unused if learn_head else model.head)
         self._adapted, self._learned = (
             None if mask is None else mask.to(device, self._dtype)
             for mask in (self.layout.mask(adapted), self.layout.mask(learned))
         )
-        if plan.head_only and not model.head:
-            raise MetasplitError("This model has no separate head. Set method.adapt=all, or use method=maml.")
-        if not plan.method.uses_outer_loss and (plan.head_only or model.shared):
+        if not plan.method.learns_shared_weights and (plan.head_only or model.shared):
             raise MetasplitError(
                 f"method={plan.name} gives no gradient to weights that do not adapt. "
                 "Use method.adapt=all and no model.shared."
@@ -69,7 +80,7 @@ class Problem:
         return Learned(self.layout.unflatten(w0), state)
 
     def objective(self, inputs: Tensor, targets: Tensor, importance: Tensor | None = None) -> ModelObjective:
-        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, importance)
+        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, importance, self._form)
 
     def task(
         self, parameters: Tensor, inner: ModelObjective, outer: ModelObjective, testing: bool = False
@@ -78,6 +89,7 @@ class Problem:
         plan, (w0, state) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
         loop = plan.test_loop if testing else plan.loop
         masks, update = (self._adapted, self._learned), self._model.inner_update()
+        outer = outer.as_queries_of(inner)
         return Task(inner, outer, plan.lam, loop, plan.solver, *masks, plan.head_only, state, update), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:

@@ -29,8 +29,10 @@ class Context(NamedTuple):
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
-    if settings != ModelSettings(filters=settings.filters):
-        raise MetasplitError("model=conv4 takes model.filters only. The other model keys need model._target_.")
+    if settings != ModelSettings(filters=settings.filters, feature_length=settings.feature_length):
+        raise MetasplitError(
+            "model=conv4 takes model.filters and model.feature_length only. The other model keys need model._target_."
+        )
     if context.size < 2**BLOCKS:
         raise MetasplitError(
             f"data.size={context.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
@@ -40,6 +42,8 @@ def _conv4(settings: ModelSettings, context: Context) -> Model:
 
 
 def _linear(settings: ModelSettings, context: Context) -> Model:
+    if settings.feature_length is not None:
+        raise MetasplitError("model=linear has no learned features. Drop model.feature_length.")
     return Linear(context.dim, context.dtype)
 
 

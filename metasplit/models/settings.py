@@ -11,6 +11,7 @@ class ModelSettings(Section):
     prefix = "model."
     name: str = setting("conv4", WEIGHTS)
     filters: PositiveCount = setting(32, WEIGHTS)
+    feature_length: Positive | None = setting(None, WEIGHTS, added=True)
     # The rest describe a user's own module.
     _target_: str | None = setting(None, WEIGHTS)
     args: dict[str, Any] = setting(dict, WEIGHTS)
@@ -27,5 +28,5 @@ class ModelSettings(Section):
             object.__setattr__(self, "name", self._target_)
 
     def uses(self, key: str) -> bool:
-        """Whether this model reads the key. A built-in one reads its width alone."""
-        return (key == "filters") == (self._target_ is None)
+        """Whether this model reads the key. A built-in one reads its width and its features' length alone."""
+        return key == "feature_length" or (key == "filters") == (self._target_ is None)

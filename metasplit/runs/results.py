@@ -11,7 +11,10 @@ from metasplit.runs.progress import Progress
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
 
-DIAGNOSTICS = ("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order")
+DIAGNOSTICS = (
+    *("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order"),
+    *("effective_rank", "feature_norm"),
+)
 
 
 def describe_scoring(setup: Setup, episodes: EpisodeSource, executor: Executor, split: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
+from metasplit.models.fixed_length import insert_before
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.numerics import numerics
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
@@ -44,8 +45,13 @@ class Adapter:
     def module(self) -> nn.Module:
         """The same function, of (N, C, H, W) from 0 to 1."""
         support = self._support.inputs[0].to(self._weights).permute(0, 3, 1, 2).contiguous() / 255
+        model, length = self._setup.model, self._setup.settings.model.feature_length
         with numerics(self._setup.settings.compute, self._hardware.device):
-            return self._setup.model.as_module(self._problem.layout.unflatten(self._weights[0]), support).eval()
+            module = model.as_module(self._problem.layout.unflatten(self._weights[0]), support)
+            if length is not None:
+                centre = self._support.centre(self._weights)[0, 0]
+                insert_before(model.head[0].removesuffix(".weight"), module, centre, length)
+        return module.eval()
 
 
 def adapted_module(

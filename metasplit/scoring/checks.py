@@ -13,7 +13,8 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
         if split == "train":
             way, per_class = settings.train_shape
             way_key = "train_way" if settings.train_way else "way"
-            shot_keys = "train_shot + 1" if settings.train_shot else "shot + 1"
+            shot_keys = "train_shot + " if settings.train_shot else "shot + "
+            shot_keys += "1" if settings.train_queries == 1 else "train_queries"
         else:
             way, shot = settings.support_shape(split)
             per_class, way_key, shot_keys = shot + settings.eval.queries, "way", "shot + eval.queries"
@@ -29,7 +30,7 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
         if per_class > most.per_class:
             raise MetasplitError(
                 f"{shot_keys} needs {per_class} images of each class, but the {split} class {smallest!r} has only "
-                f"{most.per_class}. Lower {shot_keys.split()[0]}, or add images."
+                f"{most.per_class}. Lower {shot_keys.removesuffix(' + 1').replace('+', 'or')}, or add images."
             )
 
 

@@ -71,9 +71,8 @@ class Scorer:
         weights = self._problem.adapt(parameters, support)
         if self._settings.batch_norm == "inductive":
             return examples.window(support.size, examples.size - support.size).score(weights, support)
-        scores = [
-            examples.window(start, queries).score(weights) for start in range(support.size, examples.size, queries)
-        ]
+        starts = range(support.size, examples.size, queries)
+        scores = [examples.window(start, queries).as_queries_of(support).score(weights) for start in starts]
         return {name: torch.stack([score[name] for score in scores]).mean(0) for name in scores[0]}
 
     def _summary(self, values: dict[str, list[float]]) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """One meta-step: draw tasks, ask the method for each one's gradient, average, and update."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import Batch, EpisodeSource, Shape
-from metasplit.meta.diagnostics import diagnose_inner_loop
+from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
@@ -33,12 +33,20 @@ def summed_gradients(
         outcome = method.gradient(task, w0)
         figures = {"gradient": problem.gradient_of(outcome)}
         if diagnose:
-            figures |= outer.score(outcome.weights)
+            figures |= outer.as_queries_of(inner).score(outcome.weights)
             figures |= diagnose_inner_loop(task, w0, outcome) if method.uses_inner_loop else {}
             figures |= outcome.metrics
         for name, value in figures.items():
             totals[name] = totals.get(name, 0) + value.detach().sum(0) / len(splits)
     return totals
+
+
+def summed_feature_figures(problem: Problem, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Figures:
+    """At w0 and on the whole task as one batch, so that they mean the same for every method and split."""
+    examples = problem.objective(inputs, targets)
+    _, w0 = problem.task(parameters, examples, examples)
+    with torch.no_grad():
+        return {name: value.sum(0) for name, value in diagnose_features(examples.features(w0)).items()}
 
 
 class MetaStep:
@@ -54,25 +62,27 @@ class MetaStep:
             diagnose: functools.partial(summed_gradients, self._problem, diagnose=diagnose)
             for diagnose in (False, True)
         }
+        self._feature_figures = functools.partial(summed_feature_figures, self._problem)
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:
         gradient, figures = self.gradient(state.w0, step, diagnose)
-        outer = self._settings.outer
+        outer, count = self._settings.outer, self._settings.meta_batch
+        figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
         state, norm = outer_update(state, gradient, outer_rate(outer, step, self._settings.steps), outer)
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:
         """The mean gradient of a step's tasks and, with `diagnose`, the means of their figures."""
         count = self._settings.meta_batch
-        indices = self._processes.share(range(step * count, (step + 1) * count))
-        totals = {"gradient": torch.zeros_like(parameters)}
-        for outputs in self._executor.map(self._functions[diagnose], parameters, self.tasks, indices):
-            totals |= {name: totals.get(name, 0) + value for name, value in outputs.items()}
-        gradient = self._processes.sum(totals.pop("gradient")) / count
-        if diagnose and self._processes.count > 1:
-            parts = self._processes.gather({name: value.cpu() for name, value in totals.items()})
-            totals = {name: torch.stack([part[name] for part in parts if part]).sum() for name in parts[-1]}
-        return gradient, {name: value / count for name, value in totals.items()}
+        totals = self._own_totals(self._functions[diagnose], parameters, range(step * count, (step + 1) * count))
+        gradient = self._processes.sum(totals.pop("gradient") if totals else torch.zeros_like(parameters)) / count
+        return gradient, self._means(totals, count) if diagnose else {}
+
+    def feature_figures(self, parameters: Tensor, indices: range) -> Figures:
+        """The features' mean rank and length over these training tasks, where the model has features."""
+        if not self._model.has_features:
+            return {}
+        return self._means(self._own_totals(self._feature_figures, parameters, indices), len(indices))
 
     def tasks(self, indices: Sequence[int]) -> Batch:
         pool = self._settings.train_tasks
@@ -89,3 +99,16 @@ class MetaStep:
 
     def unpack(self, parameters: Tensor) -> Learned:
         return self._problem.unpack(parameters)
+
+    def _own_totals(self, function: Callable[..., Figures], parameters: Tensor, indices: range) -> Figures:
+        """Over this process's share of the tasks, which may be none."""
+        totals: Figures = {}
+        for outputs in self._executor.map(function, parameters, self.tasks, self._processes.share(indices)):
+            totals |= {name: totals.get(name, 0) + value for name, value in outputs.items()}
+        return totals
+
+    def _means(self, totals: Figures, count: int) -> Figures:
+        if self._processes.count > 1:
+            parts = self._processes.gather({name: value.cpu() for name, value in totals.items()})
+            totals = {name: torch.stack([part[name] for part in parts if part]).sum() for name in parts[-1]}
+        return {name: value / count for name, value in totals.items()}

@@ -191,6 +191,9 @@ class Trainer:
             for name, value in (figures | {"gradient_norm": gradient.norm()}).items():
                 if value.isfinite():
                     values[name].append(float(value))
+        first = best.step * self._settings.meta_batch
+        features = self._step.feature_figures(parameters, range(first, first + DIAGNOSED_TASKS))
+        values |= {name: [float(value)] for name, value in features.items() if value.isfinite()}
         return {name: statistics.fmean(finite) for name, finite in values.items()}
 
     def _write_results(self, best: Validation, test: Scores | None, diagnostics: dict[str, float]) -> None:

@@ -50,7 +50,10 @@ def assert_is_gradient(gradient, objective, w0, step=1e-5):
         torch.testing.assert_close((gradient * direction).sum(1), slope, rtol=1e-6, atol=1e-8)
 
 
-def test_envelope_differentiates_the_inner_minimum(task, w0):
+@pytest.mark.parametrize("adapted", [None, HEAD_ONLY])
+def test_envelope_differentiates_the_inner_minimum(task, w0, adapted):
+    task = replace(task, adapted=adapted)
+
     def minimum(start):
         weights, _ = adapt(task, start)
         return task.inner.loss(weights) + task.lam / 2 * (weights - start).square().sum(1)

@@ -1,0 +1,31 @@
+"""The solved heads and the fixed feature length in a CUDA graph. These need neither Hydra nor any data."""
+
+import pytest
+import torch
+
+from tests.helpers import relative_error, workload_of
+
+pytestmark = pytest.mark.cuda
+RIDGE = {"inner.optimizer": "ridge", "model.feature_length": 1}
+CASES = [
+    *(RIDGE | {"method": arm} for arm in ("train-train", "train-val", "train-train-implicit")),
+    {"method": "train-val", "model.feature_length": 4},
+    *({"method": method} for method in ("protonet", "r2d2", "meta-sgd")),
+]
+
+
+@pytest.mark.parametrize("change", CASES, ids=str)
+@pytest.mark.parametrize("tasks", [1, 4])  # cuSOLVER has one routine for a single system, and another for a batch
+def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks):
+    settings = tiny | change | {"model.filters": 32, "meta_batch": tasks, "inner.batch": None}
+    gpu, cpu = workload_of(settings | {"device": "cuda"}), workload_of(settings | {"precision": "float64"})
+    w0 = cpu.step.initial_state().w0
+    with gpu.running():
+        errors = [
+            relative_error(gpu.step.gradient(w0.float().cuda(), step)[0], cpu.step.gradient(w0, step)[0])
+            for step in range(5)
+        ]
+        assert gpu.executor.graph_states() == ["trusted"]
+        found = gpu.test.score(w0.float().cuda(), range(4))["loss"]
+    assert min(errors[-2:]) < 1e-2  # rounding can flip a ReLU in either replay
+    torch.testing.assert_close(found, cpu.test.score(w0, range(4))["loss"], rtol=0.05, atol=1e-3)

@@ -1,0 +1,283 @@
+"""The ridge head, the fixed feature length and the baselines, against plain Conv-4 and the plain formulas."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import functional_call
+
+import metasplit
+from metasplit.config.composition import compose
+from metasplit.config.identity import identity_of
+from metasplit.config.setup import plan_of
+from metasplit.errors import MetasplitError
+from metasplit.meta import ridge
+from metasplit.meta.diagnostics import diagnose_features
+from metasplit.meta.solver import hessian_product
+from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.plain_conv4 import plain_conv4
+from tests.helpers import relative_error, workload_of, write_classes
+
+WAY, LAM = 3, 0.07
+EXACT = {"precision": "float64", "meta_batch": 2, "inner.batch": None, "outer.learn_head": True, "lam": LAM}
+RIDGE = {"inner.optimizer": "ridge"}
+ARMS = ["train-val", "train-train-implicit", "train-train"]
+BODY = plain_conv4(WAY, 16, 3, 16)[:-1]
+
+
+def backbone(weights, images):
+    own = {name: value for name, value in weights.items() if not name.startswith("head")}
+    return functional_call(BODY, own, images.permute(0, 3, 1, 2).contiguous().double() / 255)
+
+
+def features(weights, support, queries, length):
+    both = backbone(weights, support), backbone(weights, queries)
+    return both if length is None else [length * F.normalize(one - both[0].mean(0)) for one in both]
+
+
+def primal_ridge(x, labels, lam, start):
+    system = x.T @ x / len(x) + lam * torch.eye(x.shape[1], dtype=x.dtype)
+    return torch.linalg.solve(system, x.T @ F.one_hot(labels).double() / len(x) + lam * start.T).T
+
+
+def squared(outputs, labels):
+    return (outputs - F.one_hot(labels)).square().sum(1).mean() / 2
+
+
+class Case:
+    """A workload at random parameters, which `plain(learned, support, labels, queries, labels)` describes."""
+
+    def __init__(self, settings):
+        self.workload = workload = workload_of(settings)
+        start = workload.step.initial_state().w0
+        self.parameters = start + 0.05 * torch.randn_like(start)
+        if workload.setup.plan.is_ridge:
+            workload.step.unpack(self.parameters).weights["head.bias"].zero_()
+
+    def check_gradient(self, plain):
+        step, (inner, outer) = self.workload.step, self.workload.setup.plan.splits[0]
+        inner, outer = (slice(window.start, window.start + window.size) for window in (inner, outer))
+        leaf = self.parameters.clone().requires_grad_()
+        tasks = zip(*step.tasks([0, 1]), strict=True)
+        losses = [plain(step.unpack(leaf), x[inner], y[inner], x[outer], y[outer]) for x, y in tasks]
+        (expected,) = torch.autograd.grad(sum(losses) / 2, leaf)
+        found, figures = step.gradient(self.parameters, 0, diagnose=True)
+        assert relative_error(found, expected) < 1e-8
+        return figures
+
+    def check_scores(self, plain):
+        workload, count = self.workload, WAY * self.workload.settings.shot
+        tasks = zip(*workload.episodes.draw("test", 0, range(2), workload.test.shape), strict=True)
+        learned = workload.step.unpack(self.parameters.clone().requires_grad_())
+        expected = [plain(learned, x[:count], y[:count], x[count:], y[count:]).item() for x, y in tasks]
+        assert workload.test.score(self.parameters, range(2))["loss"] == pytest.approx(expected, 1e-8)
+
+
+@pytest.mark.parametrize("arm", ARMS)
+@pytest.mark.parametrize(("length", "chunk"), [(None, 1), (2.0, 1), (2.0, 2)])
+def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(tiny, arm, length, chunk):
+    def plain(learned, support, labels, queries, answers, penalised=False):
+        start = learned.weights["head.weight"]
+        inner, outer = features(learned.weights, support, queries, length)
+        head = primal_ridge(inner, labels, LAM, start)
+        return squared(outer @ head.T, answers) + penalised * LAM / 2 * (head - start).square().sum()
+
+    case = Case(tiny | EXACT | RIDGE | {"method": arm, "model.feature_length": length, "compute.chunk": chunk})
+    figures = case.check_gradient(lambda *task: plain(*task, penalised=arm == "train-train"))
+    assert figures["stationarity"] < 1e-10
+    case.check_scores(plain)
+
+
+def test_a_rule_of_ones_own_gets_the_ridge_head_from_adapt(tiny):
+    own = {"method": {"name": "own", "rule": "metasplit.meta.Method", "split": "holdout"}, "model.feature_length": 1}
+    case = Case(tiny | EXACT | RIDGE | own | {"method": "train-val"})
+    found, expected = (
+        one.step.gradient(case.parameters, 0)[0] for one in (workload_of(tiny | EXACT | RIDGE | own), case.workload)
+    )
+    assert relative_error(found, expected) < 1e-9
+
+
+@pytest.mark.parametrize("method", [*ARMS, "protonet", "r2d2"])
+def test_a_solved_head_takes_each_image_through_the_backbone_once_each_way(tiny, monkeypatch, method):
+    seen = {"conv": 0, "conv_input_grad": 0}
+    for name in seen:
+
+        def counted(self, x, weight, name=name, kernel=getattr(PortableKernels, name)):  # noqa: B008
+            seen[name] += len(x) * (x.shape[-1] == 8)
+            return kernel(self, x, weight)
+
+        monkeypatch.setattr(PortableKernels, name, counted)
+    settings = {"method": method, "meta_batch": 1, "compute.kernels": "portable"}
+    workload = workload_of(tiny | RIDGE | settings | {"model.feature_length": 1 if method in ARMS else None})
+    workload.step.gradient(workload.step.initial_state().w0, 0)
+    assert seen == dict.fromkeys(seen, WAY * 6)
+
+
+def test_importance_counts_as_copies_and_a_failed_solve_is_not_finite():
+    x, y = torch.randn(2, 3, 5), torch.randn(2, 3, 2)
+    weighted = ridge(x, y, 0.1, torch.tensor([1.5, 0.75, 0.75]))
+    torch.testing.assert_close(weighted, ridge(x[:, [0, 0, 1, 2]], y[:, [0, 0, 1, 2]], torch.full((2,), 0.1)))
+    assert ridge(x, y, torch.tensor([0.1, -99.0])).isnan().flatten(1).all(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("arm", "ratio"), [*((arm, 0.5) for arm in ARMS), ("train-val", 0)])
+def test_on_linear_tasks_ridge_is_where_the_inner_loop_converges(arm, ratio):
+    settings = EXACT | {"data": "linear", "data.dim": 4, "method": arm, "split_ratio": ratio, "lam": 1.0}
+    w0 = torch.randn(4, dtype=torch.float64)
+    exact, steps = (workload_of(settings | inner).step.gradient(w0, 0)[0] for inner in (RIDGE, {"inner.steps": 200}))
+    assert relative_error(exact, steps) < 1e-8
+
+
+def fixed_length_loss(weights, support, queries, answers, length=3.0):
+    return F.cross_entropy(
+        F.linear(features(weights, support, queries, length)[1], weights["head.weight"], weights["head.bias"]), answers
+    )
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+def test_gradient_steps_at_a_fixed_length_centre_the_queries_on_the_support(tiny, chunk):
+    def plain(learned, support, labels, queries, answers):
+        weights = learned.weights
+        for _ in range(2):
+            loss = fixed_length_loss(weights, support, support, labels)
+            slopes = torch.autograd.grad(loss, list(weights.values()), create_graph=True)
+            weights = {name: value - 0.04 * slope for (name, value), slope in zip(weights.items(), slopes, strict=True)}
+        return fixed_length_loss(weights, support, queries, answers)
+
+    case = Case(tiny | EXACT | {"method": "maml", "lam": 0, "model.feature_length": 3, "compute.chunk": chunk})
+    case.check_gradient(plain)
+    case.check_scores(plain)
+
+
+def test_hessian_products_at_a_fixed_length(tiny):
+    case = Case(tiny | EXACT | {"method": "train-val", "model.feature_length": 3})
+    (x,), (y,) = batch = case.workload.step.tasks([0])
+    problem, direction = case.workload.setup.problem(WAY), torch.randn_like(case.parameters)
+    _, expected = torch.autograd.functional.vhp(
+        lambda vector: fixed_length_loss(problem.layout.unflatten(vector), x, x, y), case.parameters, direction
+    )
+    found = hessian_product(problem.objective(*batch), case.parameters[None])(direction[None])
+    assert relative_error(found[0], expected) < 1e-8
+
+
+@pytest.mark.parametrize("length", [None, 2.0])
+def test_protonet_is_the_softmax_of_squared_distances(tiny, length):
+    def plain(learned, support, labels, queries, answers):
+        inner, outer = features(learned.weights, support, queries, length)
+        means = torch.stack([inner[labels == label].mean(0) for label in range(WAY)])
+        return F.cross_entropy(-0.5 * (outer[:, None] - means).square().sum(2), answers)
+
+    settings = {"method": "protonet", "method.args.scale": 0.5, "lam": 0, "model.feature_length": length}
+    case = Case(tiny | EXACT | settings | {"train_queries": 2})
+    assert (case.workload.setup.plan.n1, case.workload.setup.plan.n2) == (5 * WAY, 2 * WAY)
+    case.check_gradient(plain)
+    case.check_scores(plain)
+
+
+def test_r2d2_is_a_scaled_ridge_head_with_a_learned_penalty(tiny):
+    def plain(learned, support, labels, queries, answers):
+        inner, outer = (F.pad(one, (0, 1), value=1) for one in features(learned.weights, support, queries, None))
+        lam, scale = LAM * learned.state["log_lam_factor"].exp(), 3 * learned.state["log_scale_factor"].exp()
+        return F.cross_entropy(scale * outer @ primal_ridge(inner, labels, lam, torch.zeros(WAY, 17)).T, answers)
+
+    case = Case(tiny | EXACT | {"method": "r2d2", "method.args.scale": 3, "compute.chunk": 2})
+    case.check_gradient(plain)
+    case.check_scores(plain)
+
+
+def test_meta_sgd_learns_a_rate_for_each_weight(tiny):
+    def loss(vector, images, labels):
+        weights = layout.unflatten(vector)
+        logits = F.linear(backbone(weights, images), weights["head.weight"], weights["head.bias"])
+        return F.cross_entropy(logits, labels)
+
+    def plain(learned, support, labels, queries, answers):
+        weights = layout.flatten(learned.weights)
+        for _ in range(2):
+            (slope,) = torch.autograd.grad(loss(weights, support, labels), weights, create_graph=True)
+            weights = weights - (0.03 + learned.state["rate_offsets"]) * slope
+        return loss(weights, queries, answers)
+
+    case = Case(tiny | EXACT | {"method": "meta-sgd", "lam": 0, "inner.lr": 0.03})
+    layout = case.workload.setup.problem(WAY).layout
+    case.check_gradient(plain)
+    case.check_scores(plain)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        RIDGE | {"model.feature_length": 1},
+        {"method": "train-val", "model.feature_length": 4},
+        RIDGE | {"model._target_": "tests.own_code.Net", "model.head": "fc", "model.feature_length": 1},
+        {"method": "r2d2"},
+    ],
+    ids=str,
+)
+def test_predict_and_the_adapted_module_agree_and_are_inductive(tiny, pictures, change):
+    run = metasplit.train(**tiny | change | {"steps": 1})
+    support = {name: images[: 2 + index] for index, (name, images) in enumerate(pictures["test"].items())}
+    write_classes(Path("support"), support)
+    write_classes(Path("query"), {name: images[-2:] for name, images in pictures["test"].items()})
+    predictions = metasplit.predict(run, "support", "query")
+
+    def floats(groups):
+        return torch.cat([torch.as_tensor(images) for images in groups]).permute(0, 3, 1, 2) / 255
+
+    module = run.adapt(floats(support.values()), [name for name, images in support.items() for _ in images])
+    queries = floats(images[-2:] for images in pictures["test"].values())
+    confidences, best = torch.cat([module(one) for one in queries.split(1)]).softmax(1).max(1)
+    assert [one.label for one in predictions] == [module.classes[index] for index in best]
+    assert [one.confidence for one in predictions] == pytest.approx(confidences.tolist(), abs=1e-4)
+    assert all(type(layer).__module__.startswith(("torch", "tests")) for layer in module.modules())
+    diagnostics = run.results["diagnostics"]
+    assert 1 < diagnostics["effective_rank"] < 16
+    if "model.feature_length" in change:
+        assert diagnostics["feature_norm"] == pytest.approx(change["model.feature_length"], 1e-4)
+
+
+def test_effective_rank_is_that_of_the_singular_values():
+    x = torch.randn(2, 7, 5, dtype=torch.float64) + 3
+    values, figures = torch.linalg.svdvals(x - x.mean(1, keepdim=True)), diagnose_features(x)
+    torch.testing.assert_close(figures["effective_rank"], values.square().sum(1).square() / values.pow(4).sum(1))
+    assert diagnose_features(torch.ones(1, 3, 4)) == {"effective_rank": 0, "feature_norm": 2}
+
+
+def identity(**settings):
+    composed = compose(settings)
+    return identity_of(composed, plan_of(composed), "data", None).entries
+
+
+def test_a_run_is_named_by_the_keys_that_it_reads():
+    unread = {"inner.steps": 9, "inner.lr": 1, "inner.batch": 2, "eval.inner_steps": 3, "cg.steps": 7}
+    for settings in (RIDGE | {"method": "train-val"}, {"method": "protonet"}):
+        assert identity(**settings) == identity(**settings | unread)
+    assert identity(method="protonet", **RIDGE) == identity(method="protonet")
+    assert identity(method="train-val", split_ratio="shot") == identity(method="train-val", split_ratio=0.83)
+    assert not {"train_queries", "model.feature_length"} & identity().keys()
+    new = identity(method="train-val", train_shot=2, train_queries=7, split_ratio="shot", model={"feature_length": 2})
+    assert [new[key] for key in ("n1", "n2", "train_shot", "train_queries", "model.feature_length")] == [
+        10,
+        35,
+        2,
+        7,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (RIDGE | {"method": "reptile"}, "needs a penalty"),
+        (RIDGE | {"method": "maml"}, "Set inner.optimizer=sgd"),
+        ({"train_queries": 9}, "Lower shot or train_queries"),
+        ({"split_ratio": "shots"}, "or one of shot"),
+        ({"method": "protonet", "method.args.scale": 0}, "scale must be above 0"),
+        ({"model.feature_length": 0}, "above 0"),
+    ],
+    ids=str,
+)
+def test_refusals(tiny, change, message):
+    with pytest.raises(MetasplitError, match=message):
+        metasplit.train(**tiny | change)

@@ -40,12 +40,3 @@ class FunctionalNorm(nn.Module):
 
     def forward(self, x):
         return self.last(self.fc(nn.functional.batch_norm(x, None, None, training=True).flatten(1)))
-
-
-class NormAndActivation(nn.BatchNorm2d):
-    def forward(self, x):
-        return super().forward(x).relu()
-
-
-def fused_norm():
-    return nn.Sequential(NormAndActivation(3))

@@ -1,8 +1,8 @@
 """The bridge from a user's own `nn.Module` to the `Model` contract."""
 
-import copy
 import fnmatch
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,8 +15,21 @@ from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.base import Model, Weights
 from metasplit.models.batch_norm import BesideSupport, set_support, use_batch_statistics, with_statistics_of
-from metasplit.models.calling import call, head_input, passes_head_on
+from metasplit.models.calling import (
+    call,
+    copy_of,
+    describe,
+    first_line,
+    head_input,
+    layer_that_raised,
+    logits,
+    passes_head_on,
+)
+from metasplit.models.derivatives import second_order_fault
+from metasplit.models.outputs import Logits, Place, find_logits, normalised_head
 from metasplit.models.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
 
 
 class CustomModel(Model):
@@ -31,7 +44,7 @@ class CustomModel(Model):
         if settings.batch_norm == "batch":
             use_batch_statistics(module)
         self._head_name, self._head_layer = str(settings.head), _find_head(module, settings.head)
-        self.head = tuple(f"{settings.head}.{name}" for name, _ in self._head_layer.named_parameters())
+        self.head = (f"{settings.head}.weight", *([] if self._head_layer.bias is None else [f"{settings.head}.bias"]))
         parameters = dict(module.named_parameters())
         learnable = [name for name, value in parameters.items() if value.requires_grad]
         adapted = learnable if settings.adapt is None else _matching("model.adapt", settings.adapt, parameters)
@@ -41,7 +54,9 @@ class CustomModel(Model):
         self._trained = [name for name in parameters if name in {*adapted, *self.shared, *self.head}]
         module.requires_grad_(False).to(device, dtype)
         self._thread = threading.local()
-        self._mixes_examples = False
+        self._mixes_examples, self._maps_over_tasks = False, True
+        self._place: Place = ()
+        self._second_order_fault: str | None = None
         self._probe(torch.randint(256, (1, 4, size, size, channels), generator=torch.Generator()).to(device))
 
     def initial_weights(self, way: int, seed: int) -> Weights:
@@ -62,18 +77,19 @@ class CustomModel(Model):
         return self._run(functools.partial(head_input, self._head_name), weights, batch, statistics_from)
 
     def forward(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
-        return self._run(call, weights, batch, statistics_from)
+        return self._run(functools.partial(logits, self._place), weights, batch, statistics_from)
 
     def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
         from torchvision.transforms import Normalize  # slow to import, and needed only here
 
-        module = copy.deepcopy(self._module)
+        module = copy_of(self._module)
         for name, value in weights.items():
             module.get_parameter(name).requires_grad_().data = value.clone()
         head = module.get_submodule(self._head_name)
         head.out_features = len(weights[self.head[0]])  # type: ignore[assignment]
         normalise = Normalize(self._mean.tolist(), self._std.tolist())
         fix = BesideSupport if self._mixes_examples else with_statistics_of
+        module = Logits(module, self._place) if self._place else module
         return nn.Sequential(normalise, fix(module, normalise(support)))
 
     def _run(self, function: Callable[..., Tensor], weights: Weights, batch: Tensor, support: Tensor | None) -> Tensor:
@@ -83,40 +99,63 @@ class CustomModel(Model):
         module, leading = self._own_copy(), None if support is None else support.shape[1]
         set_support(module, leading)
         images = batch if support is None else torch.cat([support, batch], dim=1)
-        if len(images) == 1:
-            outputs = function(module, {name: value[0] for name, value in weights.items()}, images[0])[None]
-        else:
-            outputs = vmap(functools.partial(function, module))(weights, images)
+        outputs = self._over_tasks(functools.partial(function, module), weights, images)
+        if self._second_order_fault and outputs.requires_grad:
+            outputs.register_hook(self._refuse_second_order)
         return outputs[:, leading:]
+
+    def _over_tasks(self, function: Callable[[Weights, Tensor], Tensor], weights: Weights, images: Tensor) -> Tensor:
+        if len(images) > 1 and self._maps_over_tasks:
+            try:
+                return vmap(function)(weights, images)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # a fault that is not vmap's comes again below
+                self._maps_over_tasks, module = False, self._own_copy()
+                layer = describe(module, layer_that_raised(module, error) or module)
+                logger.warning("%s cannot go through torch.vmap, so the tasks run one by one.", layer)
+        return torch.stack(
+            [function({name: value[task] for name, value in weights.items()}, x) for task, x in enumerate(images)]
+        )
+
+    def _refuse_second_order(self, _: Tensor) -> None:
+        """Whether a method needs second derivatives shows only when it builds a graph of the backward pass."""
+        if torch.is_grad_enabled():
+            raise MetasplitError(self._second_order_fault)
 
     def _own_copy(self) -> nn.Module:
         """`functional_call` changes the module while it runs, so each thread has one. They share their tensors."""
         if not hasattr(self._thread, "module"):
-            tensors = [*self._module.parameters(), *self._module.buffers()]
-            self._thread.module = copy.deepcopy(self._module, {id(tensor): tensor for tensor in tensors})
+            self._thread.module = copy_of(self._module, [*self._module.parameters(), *self._module.buffers()])
         return self._thread.module
 
     def _probe(self, images: Tensor) -> None:
-        """Checks that the module gives logits, and finds whether it mixes examples other than in batch-norm layers."""
-        way, x = self._head_layer.out_features + 1, self.prepare(images)
-        weights = {name: value[None] for name, value in self.initial_weights(way, 0).items()}
-        try:
-            outputs = self.forward(weights, x)
-        except Exception as error:
-            raise MetasplitError(
-                f"The model fails on images of shape {tuple(x.shape[2:])}: {error}. Check data.size and data.channels."
-            ) from error
-        # A zero head gives zeros, or after log-softmax, which is harmless, negative numbers.
-        if outputs.shape != (1, 4, way) or (outputs > 0).any():
-            raise MetasplitError(
-                "The model does not return the logits of model.head. "
-                "Name its last nn.Linear there, and drop any softmax."
-            )
-        self.ends_in_head = passes_head_on(self._head_name, self._module, x[0])
-        head = weights[self.head[0]]
-        head.copy_(torch.randn(head.shape, generator=torch.Generator()))
-        first, second = (self.forward(weights, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
+        """Finds the logits, whether examples mix other than in batch-norm layers, and how far derivatives hold."""
+        way, x, module = self._head_layer.out_features + 1, self.prepare(images), self._own_copy()
+        weights = self.initial_weights(way, 0)
+        matrix = torch.randn(weights[self.head[0]].shape, generator=torch.Generator()).to(x)
+
+        def outputs_at(scale: float) -> Any:
+            try:
+                return call(module, weights | {self.head[0]: scale * matrix}, x[0])
+            except MetasplitError:
+                raise
+            except Exception as error:
+                raise MetasplitError(
+                    f"{describe(module, layer_that_raised(module, error) or module)} fails on images of shape "
+                    f"{tuple(x.shape[2:])}: {first_line(error)} Check data.size and data.channels."
+                ) from error
+
+        self._place = find_logits(self._head_name, (x.shape[1], way), outputs_at)
+        self.ends_in_head = passes_head_on(self._head_name, self._place, module, x[0])
+        weights[self.head[0]] = matrix
+        one_task = {name: value[None] for name, value in weights.items()}
+        first, second = (self.forward(one_task, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
         self._mixes_examples = not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+        self._second_order_fault = second_order_fault(
+            module, weights, lambda leaves: self.forward({name: value[None] for name, value in leaves.items()}, x)
+        )
+        self._thread = threading.local()  # that copy may have kept tensors of the probe
 
 
 def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
@@ -140,7 +179,11 @@ def _find_head(module: nn.Module, name: str | None) -> nn.Linear:
     layers = {path: layer for path, layer in module.named_modules() if isinstance(layer, nn.Linear) and path}
     if name not in layers:
         known = ", ".join(list(layers)[-4:]) or "none, so add one"
-        raise MetasplitError(f"model.head={name} must name the last nn.Linear of the model. It has: {known}.")
+        other = dict(module.named_modules()).get(name) if name else None
+        found = "" if other is None else f", not a {type(other).__name__}"
+        raise MetasplitError(f"model.head={name} must name the last nn.Linear of the model{found}. It has: {known}.")
+    if "weight" not in layers[name]._parameters:  # computed from others, as by `weight_norm`
+        raise normalised_head(str(name))
     return layers[name]
 
 

@@ -92,10 +92,9 @@ def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):
         ({"model.head": "neck.1"}, "model.head|fails on images"),
         ({"model.adapt": ["layer4"]}, "model.adapt has 'layer4'"),
         ({"model.args": {"depth": 2}}, "model.args"),
-        ({"model._target_": "tests.own_code.fused_norm"}, "model.batch_norm=frozen"),
         ({"model._target_": "tests.own_code.FunctionalNorm", "model.args.softmax": True}, "drop any softmax"),
         ({"data.size": 20}, "data.size"),
-        ({"model.shared": ["neck"]}, "no gradient to weights that do not adapt"),
+        ({"model.shared": ["neck"], "method": "reptile"}, "no gradient to weights that do not adapt"),
     ],
 )
 def test_mistakes_name_their_key(tiny, change, message):

@@ -15,6 +15,7 @@ from torch import Tensor
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.autograd import Stem
 from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.kernels.protocol import Body
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -32,6 +33,7 @@ class NativeKernels(PortableKernels):
         self._filters, self._taps, self._dtype = filters, 9 * channels + 1, dtype
         self._patch = -(-self._taps // 16) * 16
         self._thread = threading.local()
+        self._library.network_bytes.restype = ctypes.c_size_t
 
     def conv(self, x: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
         y = self._empty(*_size(x))
@@ -98,11 +100,21 @@ class NativeKernels(PortableKernels):
     ) -> tuple[Tensor, Tensor]:
         images, side, _ = _size(x)
         loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
-        reals = 3 * images * side * side * self._filters // 2 + 27 * self._filters**2
-        memory = self._buffer("maps", reals * self._dtype.itemsize)
+        memory = self._buffer("maps", self._library.network_bytes(images, side))
         inputs = weights.contiguous(), _dense(x), patch_mean, patch_covariance, labels.contiguous()
         self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
         return loss, gradient
+
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
+        images, side, _ = _size(x)
+        inputs, maps = (weights.contiguous(), _dense(x), patch_mean), self._empty(images, side // 16, side // 16)
+        memory = torch.empty(self._library.network_bytes(images, side), dtype=torch.uint8)
+        self._call("body_forward", *inputs, patch_covariance, maps, memory, self._scratch(), images, side)
+
+        def backward(grad: Tensor, gradient: Tensor) -> None:
+            self._call("body_backward", *inputs, _dense(grad), gradient, memory, self._scratch(), images, side)
+
+        return Body(maps, backward)
 
     def multiply_adds(self, rounds: int) -> int:
         """Keeps this core's multiply-add units full for a while, and returns how many they did."""

@@ -137,20 +137,33 @@ static double head(const real *w, const real *features, const int64_t *labels, r
     return loss / images;
 }
 
-/* `memory` holds 3/2 * images * side^2 * FILTERS + 3 * SQUARE reals. */
-void loss_and_gradient(const real *w, const real *x, const real *patch_mean, const real *patch_covariance,
-                       const int64_t *labels, real *loss, real *dw, real *memory, Scratch *scratch,
-                       int images, int side, int way) {
+/* What the forward pass leaves for the backward one. The maps follow it. */
+typedef struct {
     Fold folds[FILTERS];
     Block blocks[3];
-    _Alignas(64) real folded[TAPS * FILTERS], folded_grad[FILTERS * PATCH] = {0};
-    real *y = take_map(&memory, images, side / 2), *grad = take_map(&memory, images, side / 2);
-    int32_t *choice = (int32_t *)take_map(&memory, images, side / 2);
+    int32_t *choice;
+    real *grad;
+    _Alignas(64) real maps[];
+} Network;
 
-    fold_first_block(w, patch_mean, patch_covariance, folds, folded);
-    stem(x, folded, y, choice, images, side, side, 1);
+size_t network_bytes(int images, int side) {
+    return sizeof(Network) + ((size_t)3 * images * side * side * FILTERS / 2 + 3 * SQUARE) * sizeof(real);
+}
+
+static size_t output_size(int images, int side) { return (size_t)images * (side / 16) * (side / 16) * FILTERS; }
+
+/* `output` may be NULL. */
+void body_forward(const real *w, const real *x, const real *patch_mean, const real *patch_covariance, real *output,
+                  Network *network, Scratch *scratch, int images, int side) {
+    _Alignas(64) real folded[TAPS * FILTERS];
+    real *memory = network->maps, *y = take_map(&memory, images, side / 2);
+    network->grad = take_map(&memory, images, side / 2);
+    network->choice = (int32_t *)take_map(&memory, images, side / 2);
+
+    fold_first_block(w, patch_mean, patch_covariance, network->folds, folded);
+    stem(x, folded, y, network->choice, images, side, side, 1);
     FOR(b, 3) {
-        Block *block = blocks + b;
+        Block *block = network->blocks + b;
         block->side = side >> (b + 1);
         block->x = y;
         block->filter = memory, memory += SQUARE;
@@ -160,8 +173,24 @@ void loss_and_gradient(const real *w, const real *x, const real *patch_mean, con
         block->y = y = take_map(&memory, images, block->side / 2);
         block_forward(block, w + FIRST + b * LATER, scratch, images);
     }
-    *loss = head(w + FIRST + 3 * LATER, y, labels, dw + FIRST + 3 * LATER, grad, images, (side / 16) * (side / 16), way);
-    for (int b = 2; b >= 0; b--) block_backward(blocks + b, grad, dw + FIRST + b * LATER, scratch, images);
-    stem_weight_grad(x, grad, choice, folded_grad, images, side, side);
-    unfold_gradient(w, patch_mean, folds, folded_grad, dw);
+    if (output) memcpy(output, y, output_size(images, side) * sizeof(real));
+}
+
+/* `output_grad` is NULL where it is in network->grad already. */
+void body_backward(const real *w, const real *x, const real *patch_mean, const real *output_grad, real *dw,
+                   Network *network, Scratch *scratch, int images, int side) {
+    _Alignas(64) real folded_grad[FILTERS * PATCH] = {0};
+    if (output_grad) memcpy(network->grad, output_grad, output_size(images, side) * sizeof(real));
+    for (int b = 2; b >= 0; b--) block_backward(network->blocks + b, network->grad, dw + FIRST + b * LATER, scratch, images);
+    stem_weight_grad(x, network->grad, network->choice, folded_grad, images, side, side);
+    unfold_gradient(w, patch_mean, network->folds, folded_grad, dw);
+}
+
+void loss_and_gradient(const real *w, const real *x, const real *patch_mean, const real *patch_covariance,
+                       const int64_t *labels, real *loss, real *dw, Network *network, Scratch *scratch,
+                       int images, int side, int way) {
+    enum { BODY = FIRST + 3 * LATER };
+    body_forward(w, x, patch_mean, patch_covariance, NULL, network, scratch, images, side);
+    *loss = head(w + BODY, network->blocks[2].y, labels, dw + BODY, network->grad, images, (side / 16) * (side / 16), way);
+    body_backward(w, x, patch_mean, NULL, dw, network, scratch, images, side);
 }

@@ -1,11 +1,20 @@
 """What a set of kernels gives Conv-4. Tasks are channel groups: a map is (images, tasks·filters, rows, columns)."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from metasplit.meta.update import Update
+
+
+class Body(NamedTuple):
+    maps: Tensor
+    """What the last block gives."""
+    backward: Callable[[Tensor, Tensor], None]
+    """Takes the gradient of `maps`, and writes that of the blocks to the start of each task's row. Call it once."""
 
 
 class Kernels(ABC):
@@ -54,4 +63,8 @@ class Kernels(ABC):
 
         `weights` has a row for each task, in the order of `plain_conv4`'s parameters.
         """
+        return None
+
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body | None:
+        """The same for the four blocks alone, under any head and loss."""
         return None

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from metasplit.models.kernels.triton.pool import largest_corner, store_sums
 from metasplit.models.kernels.triton.tiles import (
+    LIFT,
     Pointer,
     Scalar,
     Tile,
@@ -64,7 +65,7 @@ def _convolved(
         large = tl.dot(high, filter_high, large, input_precision="tf32")
         small = tl.dot(high, filter_low, small, input_precision="tf32")
         small = tl.dot(low, filter_high, small, input_precision="tf32")
-    return large + small
+    return large + small * (1 / LIFT if PIECE == "fp16" else 1.0)
 
 
 @triton.jit(do_not_specialize=["images", "tasks"])

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from metasplit.models.kernels.protocol import Body
 from metasplit.models.kernels.triton import conv, head, norm, stem
 from metasplit.models.kernels.triton.launch import tiles
-from metasplit.models.kernels.triton.primitives import BACKWARD, FORWARD, TritonPrimitives
+from metasplit.models.kernels.triton.primitives import BACKWARD, NORMALISED, TritonPrimitives, dense
 from metasplit.models.kernels.triton.update import dense_rows, fused_update
 
 LATER_BLOCKS = 3
@@ -36,37 +37,48 @@ class TritonKernels(TritonPrimitives):
     ) -> tuple[Tensor, Tensor] | None:
         if way > MOST_CLASSES:
             return None
-        tasks, filters, taps = len(weights), self._filters, 9 * self._channels
-        weights = dense_rows(weights)
-        gradient, moments = weights.new_empty(weights.shape), (patch_mean, patch_covariance)
-        first, square = filters * (taps + 2), 9 * filters**2
-        *starts, head_start = (first + index * (square + 2 * filters) for index in range(LATER_BLOCKS + 1))
+        weights, gradient = dense_rows(weights), weights.new_empty(weights.shape)
+        y, backward = self.body(weights, x, patch_mean, patch_covariance)
+        start = self._starts()[-1]
+        loss, grad = self._head(y, weights[:, start:], labels.contiguous(), way, gradient[:, start:])
+        backward(grad, gradient)
+        return loss, gradient
 
-        folded = weights.new_empty(tasks * filters, taps + 1)
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
+        tasks, filters, square = len(weights), self._filters, 9 * self._filters**2
+        weights, moments, starts = dense_rows(weights), (patch_mean, patch_covariance), self._starts()[:-1]
+        folded = weights.new_empty(tasks * filters, 9 * self._channels + 1)
         self._launch(stem.fold, (tasks, filters), weights, *moments, folded, weights.stride(0), **self._patch)
-        forward, backward = self._pack(weights[:, first:], LATER_BLOCKS, square + 2 * filters, FORWARD, BACKWARD)
+        packed = self._pack(weights[:, starts[0] :], LATER_BLOCKS, square + 2 * filters, NORMALISED, BACKWARD)
         y, winners = self.fused_stem(x, folded, None)
         blocks = []
-        for start, packed in zip(starts, forward, strict=True):
-            y, block = self._block_forward(y, packed, weights[:, start + square :])
+        for start, taps in zip(starts, packed[0], strict=True):
+            y, block = self._block_forward(y, taps, weights[:, start + square :])
             blocks.append(block)
-        loss, grad = self._head(y, weights[:, head_start:], labels.contiguous(), way, gradient[:, head_start:])
-        for start, packed in reversed(list(zip(starts, backward, strict=True))):
-            block = blocks.pop()
-            z_grad = self._norm_backward(block, grad, weights[:, start + square :], gradient[:, start + square :])
-            self._filter_gradient(block.x, z_grad, gradient[:, start:])
-            grad = self._convolve(z_grad, packed, BACKWARD)
-        parts = self._stem_gradient_parts(x, grad, winners)
-        arguments = parts, weights, *moments, gradient, weights.stride(0), gradient.stride(0), parts.shape[1]
-        self._launch(stem.fold_backward, (tasks, filters), *arguments, **self._patch)
-        return loss, gradient
+
+        def backward(grad: Tensor, gradient: Tensor) -> None:
+            for start, taps in reversed(list(zip(starts, packed[1], strict=True))):
+                block, norm_start = blocks.pop(), start + square
+                z_grad = self._norm_backward(block, dense(grad), weights[:, norm_start:], gradient[:, norm_start:])
+                self._filter_gradient(block.x, z_grad, gradient[:, start:])
+                grad = self._convolve(z_grad, taps, BACKWARD)
+            parts = self._stem_gradient_parts(x, grad, winners)
+            arguments = parts, weights, *moments, gradient, weights.stride(0), gradient.stride(0), parts.shape[1]
+            self._launch(stem.fold_backward, (tasks, filters), *arguments, **self._patch)
+
+        return Body(y, backward)
+
+    def _starts(self) -> list[int]:
+        """Where the weights of each later block begin, and then the head's."""
+        first, later = self._filters * (9 * self._channels + 2), self._filters * (9 * self._filters + 2)
+        return [first + index * later for index in range(LATER_BLOCKS + 1)]
 
     def _block_forward(self, x: Tensor, filters: Tensor, gamma: Tensor) -> tuple[Tensor, Block]:
         images, tasks, side = self._shape(x)
         z, pooled, choice = torch.empty_like(x), self._halved(x), self._halved(x, torch.int8)
         sums = self._window_sums(conv.convolve_and_pool, x)
         arguments = x, filters, gamma, z, pooled, choice, sums, gamma.stride(0), images, tasks
-        self._launch(conv.convolve_and_pool, (tasks * sums.shape[1],), *arguments, SIDE=side, PIECE=FORWARD)
+        self._launch(conv.convolve_and_pool, (tasks * sums.shape[1],), *arguments, SIDE=side, PIECE=NORMALISED)
         mean, variance = self._totals(sums, images * side**2)
         y, pixels = torch.empty_like(pooled), images * (side // 2) ** 2
         grid = (tasks * tiles(norm.normalise, self._filters, pixels),)

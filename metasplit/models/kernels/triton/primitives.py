@@ -14,8 +14,9 @@ from metasplit.models.kernels.triton.tiles import INTERPRETED
 
 # A float32 product is three narrow ones. Forward, rounding decides ReLUs and pooling windows, so it keeps 22 bits of
 # each factor. Backward it decides nothing, so 16 do, at twice the rate.
-FORWARD, BACKWARD = "tf32", "bf16"
-PIECE_TYPES = {"tf32": torch.float32, "bf16": torch.float32 if INTERPRETED else torch.bfloat16}
+# Float16 has both the bits and the rate, but only the range for maps that batch norm has scaled.
+FORWARD, NORMALISED, BACKWARD = "tf32", "fp16", "bf16"
+PIECE_TYPES = {"tf32": torch.float32, "fp16": torch.float16, "bf16": torch.float32 if INTERPRETED else torch.bfloat16}
 FILTER_PARTS, STEM_PARTS, MOMENT_PARTS = 64, 256, 128
 
 

@@ -7,6 +7,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 EPSILON = tl.constexpr(1e-5)
+LIFT = tl.constexpr(2048.0)  # keeps the small piece clear of float16's subnormal numbers
 DEAD = tl.constexpr(4)  # in place of a window's winning corner, where the ReLU is off
 Pointer: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
@@ -15,8 +16,10 @@ Scalar: TypeAlias = tl.tensor
 
 @triton.jit
 def narrow(x: Tile, PIECE: tl.constexpr) -> Tile:
-    """The nearest "tf32" or "bf16". The interpreter has no bfloat16, so there it stays in a float32."""
-    if PIECE == "bf16" and not INTERPRETED:
+    """The nearest "tf32", "fp16" or "bf16". The interpreter has no bfloat16, so there it stays in a float32."""
+    if PIECE == "fp16":
+        result = x.to(tl.float16)
+    elif PIECE == "bf16" and not INTERPRETED:
         result = x.to(tl.bfloat16)
     else:
         DROPPED: tl.constexpr = 13 if PIECE == "tf32" else 16
@@ -27,9 +30,11 @@ def narrow(x: Tile, PIECE: tl.constexpr) -> Tile:
 
 @triton.jit
 def pieces(x: Tile, PIECE: tl.constexpr) -> tuple[Tile, Tile]:
-    """Two narrow numbers whose sum is x, to 22 bits in "tf32" and 16 in "bf16"."""
+    """Two narrow numbers whose sum is x, to 22 bits, or 16 in "bf16". In "fp16" the second is LIFT times too large."""
     high = narrow(x, PIECE)
     rest = x - high.to(tl.float32)
+    if PIECE == "fp16":
+        rest *= LIFT
     return high, rest if PIECE == "tf32" else narrow(rest, PIECE)
 
 

@@ -85,6 +85,10 @@ def weights_of(run, name="last.pt"):
     return torch.cat([w.flatten() for w in torch.load(Path(run) / name, weights_only=True)["weights"].values()])
 
 
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).glob("[!.]*.*")}
+
+
 def results_in(out):
     return {path.parent.name: json.loads(path.read_text()) for path in sorted(Path(out).glob("*/results.json"))}
 

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.functional import mse_loss
 
 from metasplit import api
 from metasplit.config.composition import compose
@@ -40,16 +42,30 @@ def test_python_examples(example, folders, monkeypatch):
     if "learn2learn" in example:
         pytest.importorskip("learn2learn")
     monkeypatch.setattr(api, "compose", lambda settings: compose(settings | SHORT))
-    exec(example, {})
+    exec(example.replace("84, 84", "16, 16"), {})
     assert len(results_in("runs")) == 1
 
 
-def test_the_own_method_example(cli):
-    Path("my_rules.py").write_text(*blocks("methods.md", "python"))
+def test_the_sine_wave_example_is_short_and_learns_to_adapt():
+    (example,) = blocks("own-loop.md", "python")[:1]
+    assert len(example.splitlines()) <= 20
+    names = {}
+    exec(example.replace("range(2000)", "range(150)"), names)
+    x, y = names["waves"](40)
+    adapted = [names["learner"].adapt(x[k, :10], y[k, :10])(x[k, 10:]) for k in range(40)]
+    assert mse_loss(torch.stack(adapted), y[:, 10:]) < 0.7 * mse_loss(names["net"](x[:, 10:]), y[:, 10:])
+
+
+def test_the_own_method_examples(cli):
+    protonet, rule = blocks("extending.md", "python")
+    assert len(protonet.splitlines()) <= 40
+    Path("my_methods.py").write_text(protonet)
+    Path("my_rules.py").write_text(rule)
     Path("my_configs/method").mkdir(parents=True)
-    Path("my_configs/method/blended.yaml").write_text(*blocks("methods.md", "yaml"))
-    cli(*shlex.split(*blocks("methods.md", "sh"))[1:], *arguments(SHORT))
-    assert [(run["method"], run["n1"]) for run in results_in("runs").values()] == [("blended", 15)]
+    Path("my_configs/method/blended.yaml").write_text(*blocks("extending.md", "yaml"))
+    for command in blocks("extending.md", "sh"):
+        cli(*shlex.split(command)[1:], *arguments(SHORT))
+    assert [(run["method"], run["n1"]) for run in results_in("runs").values()] == [("blended", 15), ("my-proto", 25)]
 
 
 def test_the_own_images_example(cli, folders):
@@ -64,8 +80,8 @@ def test_the_own_images_example(cli, folders):
 
 def test_every_key_is_documented():
     pages = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
-    by_group = ("method.", "model.name", "data.name")
-    assert [key for key in keys(Settings) if f"`{key}" not in pages and not key.startswith(by_group)] == []
+    written = set(re.findall(r"`([\w.]+?)(?:\.\*)?[`=]", pages))
+    assert [key for key in keys(Settings) if key not in written] == []
 
 
 def test_the_theory_example(capsys):

@@ -1,12 +1,13 @@
 """What releases have promised. Add to these lists and folders; never change what is in them.
 
 `stored/format1` was written by the first release, from generated pictures: a store, a finished run, and the same run
-stopped after its first checkpoint.
+stopped after its first checkpoint. `runs.json` has the folders and float64 losses of more runs on that store.
 """
 
 import importlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 import metasplit
 from metasplit.config.settings import Settings
 from metasplit.schema import keys
-from tests.helpers import save
+from tests.helpers import contents, save
 
 STORED = Path(__file__).parent / "stored" / "format1"
 SETTINGS = json.loads((STORED / "settings.json").read_text())
@@ -50,3 +51,21 @@ def test_a_stored_checkpoint_resumes_to_the_stored_result(stored):
     results = metasplit.train(**SETTINGS, out="stopped").results
     assert results["resumed_from_step"] == 2
     assert results["test"] == pytest.approx(stored.results["test"])
+
+
+@pytest.mark.parametrize("run", json.loads((STORED / "runs.json").read_text()), ids=lambda run: run["folder"])
+def test_released_settings_give_the_released_folder_and_losses(stored, run):
+    sys.modules.pop("released_code", None)  # an earlier test had its own copy
+    again = metasplit.train(**run["settings"])
+    assert again.path.name == run["folder"]
+    losses = [again.results[split]["loss"] for split in ("val", "test")]
+    assert losses == pytest.approx([run["val_loss"], run["test_loss"]], abs=1e-9)
+
+
+def test_a_stored_run_is_left_alone_when_it_is_found_rescored_or_extended(stored):
+    before = contents(stored.path)
+    metasplit.train(**SETTINGS, out="finished")
+    other_test = metasplit.train(**SETTINGS | {"eval.episodes": 6}, out="finished")
+    longer = metasplit.train(extend=stored, steps=6, **{"data.root": "store", "data.cache": "cache"})
+    assert (other_test.results["resumed_from_step"], longer.results["resumed_from_step"]) == (4, 4)
+    assert contents(stored.path) == before

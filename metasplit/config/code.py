@@ -9,6 +9,7 @@ import inspect
 import io
 import logging
 import pickle
+import pkgutil
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -73,6 +74,8 @@ class _Walk:
             if description != self._describe(source.literals[name]):
                 # A list or a dict may be filled by the file itself.
                 (self.reached if isinstance(value, list | dict | set) else self.departures).append(name + description)
+        elif source and name in source.imports and _is_code(value):
+            self.departures += [name + description] * (not _is_at(source.imports[name], value))
         elif source is None or not _is_code(value) or (name in source.assigned and "." not in name):
             self.reached.append(name + description)
 
@@ -184,6 +187,13 @@ def _wrapped(value: Any) -> tuple[Any, ...]:
         return (value.__func__,)
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
     return (wrapped,) if wrapped and not inspect.ismethod(value) else ()
+
+
+def _is_at(path: str, value: Any) -> bool:
+    try:
+        return pkgutil.resolve_name(path) is value
+    except (ImportError, AttributeError):
+        return False
 
 
 def _is_code(value: Any) -> bool:

@@ -24,6 +24,7 @@ class Source:
         self.text = text
         self.literals: dict[str, Any] = {}
         self.assigned: Counter[str] = Counter()
+        self.imports: dict[str, str] = {}
         self._first_lines: dict[str, int | None] = {}
         self._codes: list[CodeType] = []
         try:
@@ -32,6 +33,7 @@ class Source:
         except SyntaxError:  # half-way through an edit, so it explains nothing
             return
         self._read(tree, "")
+        self.imports = {name: path for name, path in _imports(tree) if not self.assigned[name]}
         self.literals = {name: value for name, value in self.literals.items() if self.assigned[name] < 2}
 
     def defines(self, function: FunctionType) -> bool:
@@ -66,6 +68,15 @@ class Source:
         # Not literal_eval, which refuses 1 / 3. Without names and calls, nothing else can run.
         if node is not None and not any(isinstance(part, NOT_LITERAL) for part in ast.walk(node)):
             self.literals[name] = eval(compile(ast.Expression(node), "", "eval"), {})
+
+
+def _imports(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """The dotted path of each name that a plain, absolute import binds."""
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname, alias.name) for alias in node.names if alias.asname)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ((alias.asname or alias.name, f"{node.module}:{alias.name}") for alias in node.names)
 
 
 def source_of(module: ModuleType | None) -> Source | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from metasplit.models.as_given import Loss, ModuleAsGiven
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.numerics import plain_attention
 from metasplit.training.step import summed_gradients
+
+logger = logging.getLogger(__name__)
 
 
 class MetaLearner:
@@ -54,13 +57,15 @@ class MetaLearner:
         chosen = self._settings.method
         self._method = make_method(find_rule(chosen.rule) if self._is_named else method, chosen.args, chosen.name)
         self._vectorised = True
+        self._before_any_update: Learned | None = None
+        self._is_watching = True
         problem = self._problem()
         state = problem.unpack(problem.pack(Learned(self._weights(), {}), torch.initial_seed())).state
         self.state = nn.ParameterDict({name: value.clone() for name, value in state.items()})
         """What the method learns besides the module's parameters, such as Meta-SGD's rates."""
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """The module's, and the method's state. For the built-in methods, the same as `module.parameters()`."""
+        """The module's, and the method's state. Give these to the optimiser."""
         yield from self.module.parameters()
         yield from self.state.parameters()
 
@@ -72,6 +77,7 @@ class MetaLearner:
         Every tensor is (tasks, examples, ...). A method without a split joins the two sets.
         """
         inputs, targets = _joined(x, y, x_val, y_val)
+        self._warn_if_the_state_is_left_out()
         try:
             gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], self._vectorised)
         except RuntimeError:  # `vmap` cannot run every module and loss. Any other fault is raised again here
@@ -98,6 +104,23 @@ class MetaLearner:
                 adapted.get_parameter(name).copy_(value)
             _take_statistics(adapted, x)
         return adapted
+
+    def _warn_if_the_state_is_left_out(self) -> None:
+        """An optimiser over `module.parameters()` would quietly turn Meta-SGD into MAML."""
+        if not (self.state and self._is_watching):
+            return
+        now = Learned(*({name: value.cpu().clone() for name, value in own.items()} for own in self._learned()))
+        before = self._before_any_update = self._before_any_update or now
+        weights_moved, state_moved = (
+            not all(map(torch.equal, old.values(), new.values())) for old, new in zip(before, now, strict=True)
+        )
+        self._is_watching = not (weights_moved or state_moved)
+        if weights_moved and not state_moved:
+            logger.warning(
+                "method=%s also learns %s, which your optimiser does not update. Give it learner.parameters().",
+                self._settings.method.name,
+                ", ".join(self.state),
+            )
 
     def _mean_gradients(
         self, inputs: Tensor, targets: Tensor, n1: int, vectorised: bool

@@ -68,11 +68,9 @@ def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch):
     assert len(list(Path("runs").glob("*/events*"))) == 1
 
 
-@pytest.mark.parametrize("launcher", ["parallel", "submitit_local"])
-def test_a_launchers_sweep_equals_a_serial_one(tiny, cli, launcher):
+def test_a_parallel_sweep_equals_a_serial_one(tiny, cli):
     sweep = ["-m", *arguments(tiny), "method=train-val", "seed=0,1"]
-    jobs = ["hydra.launcher.n_jobs=2"] if launcher == "parallel" else []
-    finish(start(*TRAIN, *sweep, f"hydra/launcher={launcher}", *jobs))
+    finish(start(*TRAIN, *sweep, "hydra/launcher=parallel", "hydra.launcher.n_jobs=2"))
     cli("train", *sweep, "out=serial")
     assert len(scores_in("runs")) == 2
     assert scores_in("runs") == scores_in("serial")
@@ -109,6 +107,31 @@ def test_jobs_claim_different_gpus_and_free_them(tmp_path):
             assert third == 1
 
 
-def test_the_slurm_config_composes_and_requeues(cli):
-    printed = cli("train", "hydra/launcher=slurm", "--cfg", "hydra")
-    assert "SlurmLauncher" in printed and "max_num_timeout: 20" in printed
+# A cluster of one node, whose time limit strikes as soon as the job has a checkpoint.
+SLURM = {
+    "sbatch": 'cp "$1" submitted\nSLURM_JOB_ID=7 node >node.log 2>&1 &\necho Submitted batch job 7',
+    "node": """bash submitted &
+until ls runs/*/last.pt >/dev/null 2>&1 || ! kill -0 $!; do sleep 0.01; done
+kill -USR2 "$(cat pid)"
+wait
+[ -e requeued ] && bash submitted
+touch ended""",
+    "srun": 'echo $$ >pid\nshift 5\nexec "$@" >>job.log 2>&1',
+    "scontrol": '[ "$1" = requeue ] && touch requeued; echo localhost',
+    "sacct": 'echo "JobID|State"\n[ -e ended ] && echo "7|COMPLETED" || echo "7|RUNNING"',
+}
+
+
+def test_a_slurm_job_that_runs_out_of_time_is_queued_again_and_ends_the_same(tiny, cli, monkeypatch):
+    Path("bin").mkdir()
+    for name, script in SLURM.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    for key, value in (ENVIRONMENT | {"PATH": f"{Path('bin').resolve()}:{ENVIRONMENT['PATH']}"}).items():
+        monkeypatch.setenv(key, value)
+    settings = tiny | {"steps": 60, "checkpoint_every": 5}
+    cli("train", "-m", *arguments(settings), "hydra/launcher=slurm", "hydra.launcher.timeout_min=1")
+    assert "#SBATCH --gpus-per-node=1" in Path("submitted").read_text()
+    (results,) = results_in("runs").values()
+    assert 0 < results["resumed_from_step"] < 60
+    assert results["test"] == metasplit.train(**settings, out="whole").results["test"]

@@ -23,6 +23,8 @@ CASES = [
     ("native", 1, 16, 3, 47, torch.float64, 1e-10),
     ("native", 1, 48, 1, 29, torch.float64, 1e-10),
     ("native", 1, 32, 3, 34, torch.float32, 1e-3),
+    ("native", 1, 32, 3, 84, torch.float64, 1e-10),  # the sizes that people train at
+    ("native", 1, 64, 3, 32, torch.float64, 1e-10),
 ]
 
 

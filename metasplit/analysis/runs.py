@@ -32,8 +32,8 @@ class FinishedRun:
     @property
     def identity(self) -> dict[str, Any]:
         run = self.results["identity"]
-        if "way" in run:
-            return run
+        if "way" in run:  # a model without batch statistics is inductive, whatever was asked for
+            return run | {"eval.batch_norm": self.results["batch_norm"]}
         # A linear run records its task size only as the sizes of the split.
         return run | {"data.n": run["n1"] + run["n2"] * (run["method.split"] != "whole")}
 

@@ -13,6 +13,7 @@ from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4Shape
+from metasplit.models.pretrained import overlap_warnings
 from metasplit.models.problem import Problem
 from metasplit.models.registry import Context, build_model
 from metasplit.runtime.executor import Executor
@@ -33,6 +34,9 @@ class Setup:
         device, dtype = self.hardware.device, self.hardware.activation_dtype
         learn_head, length = self.settings.outer.learn_head, self.settings.model.feature_length
         return Problem(self.model, self.plan, way, device, dtype, learn_head, length)
+
+    def model_warnings(self) -> list[str]:
+        return overlap_warnings(self.settings.model, self.settings.data.name)
 
     def executor(self) -> Executor:
         return Executor(self.settings.compute, self.hardware.device, self.model.tasks_at_once)

@@ -32,10 +32,7 @@ class Objective(Protocol):
         """The backbone's output, which is the head's input: (tasks, examples, features)."""
 
     def features_beside(self, queries: "Objective", weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The features of these examples and of their `queries`, which may be themselves, from one pass over each.
-
-        They need be differentiable only once.
-        """
+        """The features of these examples and of their `queries`, which may be themselves, from one pass over each."""
 
     def head(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         """The head's matrix (tasks, classes, features) and its bias (tasks, classes), if it has one."""

@@ -1,6 +1,7 @@
 """The contract that every model meets: a backbone that gives features, and a linear head on them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ class Model(ABC):
     shared: tuple[str, ...] = ()
     """The weights that only the outer loop learns."""
 
+    is_frozen = False
+    """Whether the head is all that is trained, so that a batch has the same features at any weights."""
+
+    uses_batch_statistics = True
+    """Whether the examples of a batch affect one another."""
+
     tasks_at_once: int | None = None
     """How many tasks to compute together, where that does not depend on the device."""
 
@@ -36,7 +43,7 @@ class Model(ABC):
 
     @property
     def has_features(self) -> bool:
-        """Whether a head receives one vector for each example."""
+        """Whether the outputs are a head applied to one vector for each example."""
         return bool(self.head) and self.ends_in_head
 
     @abstractmethod
@@ -53,6 +60,10 @@ class Model(ABC):
 
     def forward(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
         return linear_head(self.features(weights, batch, statistics_from), *(weights[name] for name in self.head))
+
+    def fused_features(self, vector: Tensor, batch: Any, unflatten: Callable[[Tensor], Weights]) -> Tensor | None:
+        """A shortcut, where there is one, to `features` at flattened weights. It is slower for second derivatives."""
+        return None
 
     def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         """A shortcut, where there is one, to the mean loss and its gradient at flattened weights."""

@@ -1,5 +1,6 @@
 """The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from metasplit.meta.update import Update, update
 from metasplit.models.base import Model, Weights
 from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
+from metasplit.models.fused_body import FusedBody
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.portable import PortableKernels
@@ -71,8 +73,16 @@ class Conv4(Model):
         else:
             _, statistics = self._blocks(weights, statistics_from, statistics_from, None)
             maps, _ = self._blocks(weights, batch, statistics_from, statistics)
-        head = weights["head.weight"]
-        return maps.reshape(len(maps), len(head), -1).transpose(0, 1).to(head.dtype)
+        return _as_features(maps, weights["head.weight"])
+
+    def fused_features(
+        self, vector: Tensor, batch: PreparedImages, unflatten: Callable[[Tensor], Weights]
+    ) -> Tensor | None:
+        body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
+        if body is None:
+            return None
+        maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch, batch, None)[0])
+        return _as_features(maps, vector)
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         filters, channels, size = self._shape
@@ -110,6 +120,10 @@ class Conv4(Model):
             shift = beta - mean * scale
             x = torch.addcmul(shift.to(x.dtype).view(-1, 1, 1), pooled, scale.to(x.dtype).view(-1, 1, 1)).relu_()
         return x, used
+
+
+def _as_features(maps: Tensor, weights: Tensor) -> Tensor:
+    return maps.reshape(len(maps), len(weights), -1).transpose(0, 1).to(weights.dtype)
 
 
 def _fold_first_block(weights: Weights, moments: PreparedImages) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.func import vmap
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.base import Model, Weights
-from metasplit.models.batch_norm import BesideSupport, set_support, use_batch_statistics, with_statistics_of
+from metasplit.models.batch_norm import TASK_NORMS, BesideSupport, set_support, use_batch_statistics, with_statistics_of
 from metasplit.models.calling import (
     call,
     copy_of,
@@ -26,6 +26,7 @@ from metasplit.models.calling import (
     passes_head_on,
 )
 from metasplit.models.derivatives import second_order_fault
+from metasplit.models.headless import PREFIX, with_head
 from metasplit.models.outputs import Logits, Place, find_logits, normalised_head
 from metasplit.models.settings import ModelSettings
 
@@ -34,30 +35,47 @@ logger = logging.getLogger(__name__)
 
 class CustomModel(Model):
     def __init__(
-        self, settings: ModelSettings, channels: int, size: int, seed: int, dtype: torch.dtype, device: torch.device
+        self,
+        settings: ModelSettings,
+        channels: int,
+        size: int,
+        seed: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        module: nn.Module | None = None,
     ) -> None:
+        """Without a `module`, `model._target_` makes it."""
         if any(len(values) not in (1, channels) for values in (settings.mean, settings.std)):
             raise MetasplitError(f"model.mean and model.std need 1 or {channels} values, as data.channels={channels}.")
         self._dtype = dtype
         self._mean, self._std = (torch.tensor(v, dtype=dtype, device=device) for v in (settings.mean, settings.std))
-        self._module = module = _instantiate(settings, seed).eval()  # eval turns dropout off
+        if module is None:
+            target = str(settings._target_)
+            module = instantiate(f"model._target_={target}", locate("model._target_", target), settings.args, seed)
+        module.eval().to(device, dtype)  # eval turns dropout off
+        images = torch.randint(256, (1, 4, size, size, channels), generator=torch.Generator()).to(device)
+        head, prefix = settings.head or "head", "" if settings.head else PREFIX
+        self._module = module = module if settings.head else with_head(module, self.prepare(images)[0])
         if settings.batch_norm == "batch":
             use_batch_statistics(module)
-        self._head_name, self._head_layer = str(settings.head), _find_head(module, settings.head)
-        self.head = (f"{settings.head}.weight", *([] if self._head_layer.bias is None else [f"{settings.head}.bias"]))
+        self._head_name, self._head_layer = head, _find_head(module, head)
+        self.head = (f"{head}.weight", *([] if self._head_layer.bias is None else [f"{head}.bias"]))
         parameters = dict(module.named_parameters())
         learnable = [name for name, value in parameters.items() if value.requires_grad]
-        adapted = learnable if settings.adapt is None else _matching("model.adapt", settings.adapt, parameters)
+        adapted = learnable if settings.adapt is None else _matching("model.adapt", settings.adapt, parameters, prefix)
         self.shared = tuple(
-            name for name in _matching("model.shared", settings.shared, parameters) if name not in self.head
+            name for name in _matching("model.shared", settings.shared, parameters, prefix) if name not in self.head
         )
         self._trained = [name for name in parameters if name in {*adapted, *self.shared, *self.head}]
-        module.requires_grad_(False).to(device, dtype)
+        self.is_frozen = set(self._trained) == set(self.head)
+        module.requires_grad_(False)
         self._thread = threading.local()
         self._mixes_examples, self._maps_over_tasks = False, True
         self._place: Place = ()
         self._second_order_fault: str | None = None
-        self._probe(torch.randint(256, (1, 4, size, size, channels), generator=torch.Generator()).to(device))
+        self._probe(images)
+        has_norms = any(isinstance(layer, TASK_NORMS) for layer in module.modules())
+        self.uses_batch_statistics = has_norms or self._mixes_examples
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         weights = {name: self._module.get_parameter(name).detach().clone() for name in self._trained}
@@ -158,28 +176,25 @@ class CustomModel(Model):
         self._thread = threading.local()  # that copy may have kept tensors of the probe
 
 
-def _instantiate(settings: ModelSettings, seed: int) -> nn.Module:
-    factory: Any = locate("model._target_", str(settings._target_))
+def instantiate(name: str, factory: Callable[..., Any], args: Mapping[str, Any], seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            module = factory(**settings.args)
+            module = factory(**args)
         except Exception as error:
-            raise MetasplitError(f"Calling {settings._target_} failed: {error}. Check model.args.") from error
+            raise MetasplitError(f"Calling {name} failed: {first_line(error)} Check model.args.") from error
     if not isinstance(module, nn.Module):
-        raise MetasplitError(
-            f"model._target_={settings._target_} gives a {type(module).__name__}. It must give an nn.Module."
-        )
+        raise MetasplitError(f"{name} gives a {type(module).__name__}. It must give an nn.Module.")
     if any(nn.parameter.is_lazy(weight) for weight in module.parameters()):
-        raise MetasplitError(f"{settings._target_} has lazy layers. Give them sizes, or run it once where it is made.")
+        raise MetasplitError(f"{name} has lazy layers. Give them sizes, or run it once where it is made.")
     return module
 
 
-def _find_head(module: nn.Module, name: str | None) -> nn.Linear:
+def _find_head(module: nn.Module, name: str) -> nn.Linear:
     layers = {path: layer for path, layer in module.named_modules() if isinstance(layer, nn.Linear) and path}
     if name not in layers:
-        known = ", ".join(list(layers)[-4:]) or "none, so add one"
-        other = dict(module.named_modules()).get(name) if name else None
+        known = ", ".join(list(layers)[-4:]) or "none, so drop model.head"
+        other = dict(module.named_modules()).get(name)
         found = "" if other is None else f", not a {type(other).__name__}"
         raise MetasplitError(f"model.head={name} must name the last nn.Linear of the model{found}. It has: {known}.")
     if "weight" not in layers[name]._parameters:  # computed from others, as by `weight_norm`
@@ -187,15 +202,15 @@ def _find_head(module: nn.Module, name: str | None) -> nn.Linear:
     return layers[name]
 
 
-def _matching(key: str, patterns: Iterable[str], names: Iterable[str]) -> list[str]:
-    """A pattern is a parameter's name or a submodule's, and may hold * and ?."""
-    matched = []
+def _matching(key: str, patterns: Iterable[str], names: Iterable[str], prefix: str) -> list[str]:
+    """A pattern is a parameter's name or a submodule's, less `prefix`, and may hold * and ?."""
+    matched, own = [], {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
     for pattern in patterns:
         found = [
-            name for name in names if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+            own[name] for name in own if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
         ]
         if not found:
-            children = ", ".join(dict.fromkeys(name.split(".")[0] for name in names))
+            children = ", ".join(dict.fromkeys(name.split(".")[0] for name in own))
             raise MetasplitError(f"{key} has {pattern!r}, which matches no weight. The model has: {children}.")
         matched += found
     return matched

@@ -10,6 +10,7 @@ class Linear(Model):
     """ŷ = xᵀw with the loss ½(ŷ − y)²."""
 
     tasks_at_once = 256
+    uses_batch_statistics = False
     readout = ("weight",)
 
     def __init__(self, dim: int, dtype: torch.dtype) -> None:

@@ -39,7 +39,8 @@ class ModelObjective:
         self.inputs, self.targets, self.importance = inputs, targets, importance
         self._support: ModelObjective | None = None
         self._prepared: Any = None
-        self._centres: list[tuple[Tensor, Tensor]] = []
+        self._frozen_features: list[Tensor] = []  # a list, which a copy shares
+        self._centres: list[tuple[Tensor, int, Tensor]] = []  # weights, their version, and the centre
         self._windows: dict[tuple[int, int], ModelObjective] = {}
 
     @property
@@ -65,12 +66,8 @@ class ModelObjective:
         queries._support, queries._windows = support, {}
         return queries
 
-    def features(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
-        features, support = self._backbone(weights, statistics_from), statistics_from or self._support
-        if self._form.feature_length is None:
-            return features
-        centre = support.centre(weights) if support else self.centre(weights, features)
-        return at_length(features, centre, self._form.feature_length)
+    def features(self, weights: Tensor) -> Tensor:
+        return self._head_input(weights, None, fused=True)
 
     def features_beside(self, queries: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
         own, length = self._backbone(weights), self._form.feature_length
@@ -82,11 +79,10 @@ class ModelObjective:
 
     def centre(self, weights: Tensor, features: Tensor | None = None) -> Tensor:
         """The mean of the backbone's output. Without a graph it is kept, since batch after batch of queries asks."""
-        for known, centre in self._centres:
-            if known is weights and not weights.requires_grad:
-                return centre
+        if known := self._known_centres(weights):
+            return known[0]
         centre = (self._backbone(weights) if features is None else features).mean(1, keepdim=True)
-        self._centres = [] if weights.requires_grad else [(weights, centre)]
+        self._centres = [] if weights.requires_grad else [(weights, weights._version, centre)]
         return centre
 
     def head(self, weights: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -103,13 +99,15 @@ class ModelObjective:
                 raise MetasplitError(f"with_head needs {name} as {tuple(old.shape)}, not {tuple(value.shape)}.")
             named[name] = torch.zeros_like(named[name]) if value is None else value
         result = self._layout.flatten(named, len(weights))
-        self._centres += [(result, centre) for known, centre in self._centres if known is weights]  # the same backbone
+        self._centres += [(result, result._version, centre) for centre in self._known_centres(weights)]  # one backbone
         return result
 
     def outputs(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
-        if self._form != AS_THE_MODEL:
-            return linear_head(self.features(weights, statistics_from), *self.head(weights))
-        return self._model.forward(self._layout.unflatten(weights), self.prepared, _prepared(statistics_from))
+        fused = not weights.requires_grad  # a graph of the outputs may be asked for second derivatives
+        if self._form != AS_THE_MODEL or (self._model.has_features and (fused or self._model.is_frozen)):
+            return linear_head(self._head_input(weights, statistics_from, fused), *self.head(weights))
+        statistics = statistics_from.prepared if statistics_from and self._model.uses_batch_statistics else None
+        return self._model.forward(self._layout.unflatten(weights), self.prepared, statistics)
 
     def loss_of(self, outputs: Tensor) -> Tensor:
         mean_loss = squared_loss if self._form.squared_loss else self._model.mean_loss
@@ -132,7 +130,10 @@ class ModelObjective:
     def _loss_and_autograd(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
-            loss = self.loss(weights)
+            if self._form == AS_THE_MODEL:
+                loss = self.loss(weights)
+            else:
+                loss = self.loss_of(linear_head(self.features(weights), *self.head(weights)))
             return loss.detach(), torch.autograd.grad(loss.sum(), weights)[0]
 
     def score(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> dict[str, Tensor]:
@@ -167,8 +168,28 @@ class ModelObjective:
     def of_head(self, w0: Tensor) -> "ModelObjective":
         return HeadObjective(self, w0) if self._model.ends_in_head or self._form != AS_THE_MODEL else self
 
-    def _backbone(self, weights: Tensor, statistics_from: "ModelObjective | None" = None) -> Tensor:
-        return self._model.features(self._layout.unflatten(weights), self.prepared, _prepared(statistics_from))
+    def _known_centres(self, weights: Tensor) -> list[Tensor]:
+        """Weights that were changed in place have another version."""
+        found = [centre for known, version, centre in self._centres if known is weights and version == known._version]
+        return [] if weights.requires_grad else found
+
+    def _head_input(self, weights: Tensor, statistics_from: "ModelObjective | None", fused: bool) -> Tensor:
+        features, support = self._backbone(weights, statistics_from, fused), statistics_from or self._support
+        if self._form.feature_length is None:
+            return features
+        centre = support.centre(weights) if support else self.centre(weights, features)
+        return at_length(features, centre, self._form.feature_length)
+
+    def _backbone(self, weights: Tensor, statistics_from: "ModelObjective | None" = None, fused: bool = True) -> Tensor:
+        if statistics_from is not None and self._model.uses_batch_statistics:
+            return self._model.features(self._layout.unflatten(weights), self.prepared, statistics_from.prepared)
+        if self._frozen_features:
+            return self._frozen_features[0]
+        features = self._model.fused_features(weights, self.prepared, self._layout.unflatten) if fused else None
+        if features is None:
+            features = self._model.features(self._layout.unflatten(weights), self.prepared)
+        self._frozen_features += [features.detach()] * self._model.is_frozen
+        return features
 
 
 class HeadObjective(ModelObjective):
@@ -186,9 +207,7 @@ class HeadObjective(ModelObjective):
             return self._whole.outputs(weights, statistics_from)
         return linear_head(self.features(weights), *self.head(weights))
 
-    def features(self, weights: Tensor, statistics_from: ModelObjective | None = None) -> Tensor:
-        if statistics_from is not None:
-            return self._whole.features(self._w0, statistics_from)
+    def features(self, weights: Tensor) -> Tensor:
         if self._features is None:
             self._features = self._whole.features(self._w0)
         return self._features
@@ -201,10 +220,6 @@ class HeadObjective(ModelObjective):
         if key not in self._windows:
             self._windows[key] = HeadObjective(self._whole.window(start, count), self._w0)
         return self._windows[key]
-
-
-def _prepared(examples: ModelObjective | None) -> Any:
-    return None if examples is None else examples.prepared
 
 
 def _required(head: tuple[str, ...]) -> tuple[str, ...]:

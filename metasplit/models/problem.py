@@ -47,6 +47,7 @@ class Problem:
         # The ridge head has no bias, so a model's own neither adapts nor is learned.
         head, unused = (model.readout[:1], model.readout[1:]) if plan.is_ridge else (model.head, ())
         adapted = head if plan.head_only else set(template) - set(model.shared)
+        self._head_only = plan.head_only or (bool(model.shared) and set(adapted) == set(model.head))
         # Labels are dealt afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
         learned = set(template) - set(unused if learn_head else model.head)
         self._adapted, self._learned = (
@@ -90,7 +91,7 @@ class Problem:
         loop = plan.test_loop if testing else plan.loop
         masks, update = (self._adapted, self._learned), self._model.inner_update()
         outer = outer.as_queries_of(inner)
-        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, plan.head_only, state, update), w0
+        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, self._head_only, state, update), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for the parameters."""

@@ -1,17 +1,22 @@
 """Every model that `model=` can name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from metasplit.errors import MetasplitError
+from metasplit.importing import locate
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4, conv4_kernels
-from metasplit.models.custom import CustomModel
+from metasplit.models.custom import CustomModel, instantiate
 from metasplit.models.linear import Linear
 from metasplit.models.plain_conv4 import BLOCKS
+from metasplit.models.resnet12 import resnet12
 from metasplit.models.settings import ModelSettings
+from metasplit.models.timm_models import completed, timm_arguments
 
 
 class Context(NamedTuple):
@@ -47,12 +52,32 @@ def _linear(settings: ModelSettings, context: Context) -> Model:
     return Linear(context.dim, context.dtype)
 
 
-MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {"conv4": _conv4, "linear": _linear}
+def _resnet12(settings: ModelSettings, context: Context) -> Model:
+    module = instantiate("model=resnet12", resnet12, {"channels": context.channels} | settings.args, context.seed)
+    return _module(replace(settings, head="head"), context, module)
+
+
+def _timm(settings: ModelSettings, context: Context) -> Model:
+    arguments = timm_arguments(settings, context.channels, context.size)
+    module = instantiate("timm.create_model", locate("model", "timm.create_model"), arguments, context.seed)
+    return _module(completed(settings, module, context.channels), context, module)
+
+
+def _module(settings: ModelSettings, context: Context, module: nn.Module | None = None) -> Model:
+    return CustomModel(settings, context.channels, context.size, context.seed, context.dtype, context.device, module)
+
+
+MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
+    "conv4": _conv4,
+    "linear": _linear,
+    "resnet12": _resnet12,
+    "timm": _timm,
+}
 
 
 def build_model(settings: ModelSettings, context: Context) -> Model:
     if settings._target_ is not None:
-        return CustomModel(settings, context.channels, context.size, context.seed, context.dtype, context.device)
+        return _module(settings, context)
     if settings.name not in MODELS:
         raise MetasplitError(
             f"model={settings.name} needs model._target_, the dotted path of a class or function that gives an "

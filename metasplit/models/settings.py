@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from metasplit.schema import WEIGHTS, Positive, PositiveCount, Section, setting
 
+MODULES = ("resnet12", "timm")  # built in, but run as a user's own module is
+
 
 @dataclass(frozen=True)
 class ModelSettings(Section):
@@ -12,7 +14,7 @@ class ModelSettings(Section):
     name: str = setting("conv4", WEIGHTS)
     filters: PositiveCount = setting(32, WEIGHTS)
     feature_length: Positive | None = setting(None, WEIGHTS, added=True)
-    # The rest describe a user's own module.
+    # The rest describe an nn.Module.
     _target_: str | None = setting(None, WEIGHTS)
     args: dict[str, Any] = setting(dict, WEIGHTS)
     head: str | None = setting(None, WEIGHTS)
@@ -27,6 +29,10 @@ class ModelSettings(Section):
         if self._target_ is not None and self.name == "conv4":
             object.__setattr__(self, "name", self._target_)
 
+    def is_built_in(self, *names: str) -> bool:
+        return self._target_ is None and self.name in names
+
     def uses(self, key: str) -> bool:
-        """Whether this model reads the key. A built-in one reads its width and its features' length alone."""
-        return key == "feature_length" or (key == "filters") == (self._target_ is None)
+        """Whether this model reads the key. Conv-4 reads its width and its features' length alone."""
+        is_module = self._target_ is not None or self.name in MODULES
+        return key == "feature_length" or (key == "filters") != is_module

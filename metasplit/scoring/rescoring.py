@@ -117,6 +117,8 @@ def _evaluate(
             check_splits(settings, episodes, [split])
     if is_other:
         logger.warning(OTHER_DATA)
+    for warning in setups[0].model_warnings():
+        logger.warning(warning)
 
     evaluations = []
     for setup in setups:
@@ -132,7 +134,7 @@ def _evaluate(
             "best_step": run.checkpoint.step,
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
-            "warnings": run.warnings + [OTHER_DATA] * is_other,
+            "warnings": run.warnings + setup.model_warnings() + [OTHER_DATA] * is_other,
             "protocol": protocol,
             "per_episode": scores.episodes,
         }

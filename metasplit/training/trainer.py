@@ -85,7 +85,7 @@ class Trainer:
     def __init__(self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, origin: Origin) -> None:
         self._setup, self._settings, self._episodes, self._folder = setup, setup.settings, episodes, folder
         self._identity, start = origin.identity.entries, origin.start
-        self._warnings = episodes.leaks() + setup.plan.warnings() + origin.warnings
+        self._warnings = episodes.leaks() + setup.plan.warnings() + setup.model_warnings() + origin.warnings
         self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
         self._signals = DeferredSignals()
         if start:

@@ -161,6 +161,33 @@ def test_hessian_products_at_a_fixed_length(tiny):
     assert relative_error(found[0], expected) < 1e-8
 
 
+def test_the_centre_follows_weights_that_change_in_place(tiny):
+    case = Case(tiny | EXACT | {"model.feature_length": 3})
+    examples, weights = (
+        case.workload.setup.problem(WAY).objective(*case.workload.step.tasks([0])),
+        case.parameters[None],
+    )
+    examples.features(weights)
+    torch.testing.assert_close(examples.features(weights.add_(0.1)), examples.features(weights.clone()))
+
+
+def test_the_fused_features_can_be_differentiated_again_and_twice(tiny):
+    case = Case(tiny | EXACT)
+    (x,), _ = batch = case.workload.step.tasks([0])
+    problem, direction = case.workload.setup.problem(WAY), torch.randn_like(case.parameters)
+
+    def derivatives(function):
+        leaf = case.parameters.clone().requires_grad_()
+        value = function(leaf).pow(3).sum() + leaf.square().sum()
+        first, second = (torch.autograd.grad(value, leaf, retain_graph=True)[0] for _ in range(2))
+        (slope,) = torch.autograd.grad(value, leaf, create_graph=True)
+        return torch.stack([first, second, torch.autograd.grad(slope, leaf, direction)[0]])
+
+    assert case.workload.hardware.kernels == "native"
+    found = derivatives(lambda leaf: problem.objective(*batch).features(leaf[None]))
+    torch.testing.assert_close(found, derivatives(lambda leaf: backbone(problem.layout.unflatten(leaf), x)))
+
+
 @pytest.mark.parametrize("length", [None, 2.0])
 def test_protonet_is_the_softmax_of_squared_distances(tiny, length):
     def plain(learned, support, labels, queries, answers):

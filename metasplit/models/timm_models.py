@@ -1,0 +1,46 @@
+"""`model=timm`: any of timm's models, with the head, mean and deviation that its own configuration gives."""
+
+import importlib.util
+import logging
+import statistics
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from metasplit.errors import MetasplitError
+from metasplit.models.pretrained import is_pretrained
+from metasplit.models.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+
+def timm_arguments(settings: ModelSettings, channels: int, size: int) -> dict[str, Any]:
+    """For `timm.create_model`."""
+    if not importlib.util.find_spec("timm"):
+        raise MetasplitError("model=timm needs the package timm. Install it with `pip install 'metasplit[timm]'`.")
+    if not isinstance(name := settings.args.get("model_name"), str):
+        raise MetasplitError("model=timm needs model.args.model_name, such as resnet18.a1_in1k.")
+    import timm
+
+    arguments = {"pretrained": is_pretrained(settings), "in_chans": channels}
+    if "pretrained" not in settings.args and not arguments["pretrained"]:
+        logger.warning("%s starts from random weights. model.args.pretrained=true downloads trained ones.", name)
+    known = timm.get_pretrained_cfg(name.partition(".")[0])
+    return arguments | ({"img_size": size} if known and known.fixed_input_size else {}) | settings.args
+
+
+def completed(settings: ModelSettings, module: Any, channels: int) -> ModelSettings:
+    """With what the user left unset. A classifier that is not one `nn.Linear` is taken off the module."""
+    classifier, unset = module.get_classifier(), ModelSettings()
+    head = settings.head
+    if head is None and type(classifier) is nn.Linear:
+        head = next(name for name, layer in module.named_modules() if layer is classifier)
+    elif head is None:
+        module.reset_classifier(0)
+    scales: dict[str, Any] = {}
+    for key in ("mean", "std"):
+        own = module.pretrained_cfg.get(key)
+        if own and getattr(settings, key) == getattr(unset, key):
+            scales[key] = tuple(own) if len(own) == channels else (statistics.fmean(own),)
+    return replace(settings, head=head, **scales)

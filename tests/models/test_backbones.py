@@ -1,0 +1,138 @@
+"""ResNet-12, timm's models, backbones without a head and frozen ones. Nothing here downloads."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import metasplit
+from metasplit.config.composition import compose, options
+from metasplit.errors import MetasplitError
+from metasplit.models.pretrained import overlap_warnings
+from metasplit.models.resnet12 import resnet12
+from tests.helpers import relative_error, workload_of, write_classes
+
+NARROW = {"model": "resnet12", "model.args.widths": [2, 3, 4, 5]}
+BACKBONE = {"model._target_": f"{__name__}.Backbone"}
+FROZEN = {"model.adapt": [], "model.batch_norm": "frozen"}
+
+
+class Backbone(nn.Module):
+    seen = 0
+
+    def __init__(self, returns="maps"):
+        super().__init__()
+        self.conv, self.norm, self.fc, self.returns = (
+            nn.Conv2d(3, 4, 4, 4),
+            nn.BatchNorm2d(4),
+            nn.Linear(64, 7),
+            returns,
+        )
+
+    def forward(self, x):
+        Backbone.seen += len(x)
+        maps = self.norm(self.conv(x)).tanh()
+        return {"maps": maps, "linear": self.fc(maps.flatten(1)), "pair": (maps, maps)}[self.returns]
+
+
+def test_resnet12_has_the_published_size():
+    with torch.device("meta"):
+        backbone = resnet12()[:-1]
+        assert backbone(torch.empty(2, 3, 84, 84)).shape == (2, 640)
+    assert sum(weight.numel() for weight in backbone.parameters()) == 12_424_320
+
+
+@pytest.mark.parametrize("method", sorted(set(options("method")) - {"baseline"}))
+def test_every_method_gives_every_layer_of_resnet12_a_gradient(tiny, method):
+    settings = {"method": method, "meta_batch": 1, "cv.folds": 2, "cg.steps": 1, "inner.batch": None}
+    step = workload_of(tiny | NARROW | settings).step
+    gradient = step.unpack(step.gradient(step.initial_state().w0, 0)[0]).weights
+    assert all(value.isfinite().all() and value.any() for name, value in gradient.items() if "block" in name)
+
+
+def test_the_keys_of_a_built_in_module_name_its_run(tiny):
+    changes = {}, {"model.args.widths": [2, 2, 2, 2]}, {"model.adapt": ["block4"]}, {"model.filters": 8}
+    paths = [metasplit.train(**tiny | NARROW | {"steps": 0, "meta_batch": 1} | change).path for change in changes]
+    assert len(set(paths)) == 3 and paths[0] == paths[-1]
+
+
+def test_a_backbone_gets_a_head_and_keeps_the_names_of_its_layers(tiny):
+    run = metasplit.train(**tiny | BACKBONE | {"model.adapt": ["norm"], "model.shared": ["conv.weight"]})
+    weights = torch.load(run.path / "best.pt", weights_only=True)["weights"]
+    trained = ["backbone.conv.weight", "backbone.norm.weight", "backbone.norm.bias", "head.weight", "head.bias"]
+    assert (list(weights), weights["head.weight"].shape) == (trained, (3, 64))
+    assert run.results["batch_norm"] == "transductive"
+
+
+def test_a_forgotten_head_is_pointed_out_and_other_outputs_are_refused(tiny, caplog):
+    workload_of(tiny | BACKBONE)
+    assert "model.head" not in caplog.text
+    workload_of(tiny | BACKBONE | {"model.args.returns": "linear"})
+    assert "model.head=fc" in caplog.text
+    with pytest.raises(MetasplitError, match="one tensor"):
+        workload_of(tiny | BACKBONE | {"model.args.returns": "pair"})
+
+
+@pytest.mark.parametrize("method", ["train-train", "train-val", "maml"])
+@pytest.mark.parametrize("change", [{}, {"model.feature_length": 2, "eval.batch_norm": "inductive"}], ids=str)
+def test_a_frozen_backbone_sees_each_image_once_and_gives_the_same(tiny, monkeypatch, method, change):
+    settings = {"method": method, "inner.steps": 5, "inner.batch": None, "outer.learn_head": True, "meta_batch": 1}
+    workload = workload_of(tiny | BACKBONE | FROZEN | settings | change | {"precision": "float64"})
+    w0 = torch.randn_like(workload.step.initial_state().w0) / 10
+
+    def results():
+        monkeypatch.setattr(Backbone, "seen", 0)
+        return workload.step.gradient(w0, 0, diagnose=True)[0], workload.test.score(w0, [0])["loss"], Backbone.seen
+
+    gradient, loss, seen = results()
+    assert seen == 18 + 18
+    workload.setup.model.is_frozen, workload.setup.model.uses_batch_statistics = False, True
+    plain_gradient, plain_loss, plain_seen = results()
+    assert relative_error(gradient, plain_gradient) < 1e-10 and loss == pytest.approx(plain_loss) and plain_seen > seen
+
+
+@pytest.mark.parametrize(
+    ("arguments", "head", "mean"),
+    [
+        ({"model_name": "test_resnet"}, "fc.weight", 0.5),
+        ({"model_name": "test_vit", "depth": 1, "num_classes": 0}, "head.weight", 0.5),
+    ],
+    ids=str,
+)
+def test_a_frozen_timm_model_labels_a_folder(tiny, pictures, arguments, head, mean):
+    pytest.importorskip("timm")
+    model = {"model": "timm", "model.args": arguments, "model.feature_length": 1, "inner.optimizer": "ridge"}
+    run = metasplit.train(**tiny | FROZEN | model | {"steps": 0, "lam": 1e-4})
+    assert head in torch.load(run.path / "best.pt", weights_only=True)["weights"]
+    assert run.results["batch_norm"] == "inductive" and "inductive" in str(metasplit.report("runs"))
+    write_classes(Path("support"), {name: images[:2] for name, images in pictures["test"].items()})
+    assert all(Path(one.path).parent.name == one.label for one in metasplit.predict(run, "support", "support"))
+    assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])[0].mean == [mean] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({}, "needs model.args.model_name"), ({"model.args.model_name": "resnet17"}, "resnet17.*model.args")],
+    ids=str,
+)
+def test_timm_needs_a_name_that_it_knows(tiny, change, message):
+    pytest.importorskip("timm")
+    with pytest.raises(MetasplitError, match=message):
+        workload_of(tiny | {"model": "timm"} | change)
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "data", "words"),
+    [
+        ("timm", {"model_name": "resnet18.a1_in1k"}, "mini-imagenet", "have seen ImageNet"),
+        ("timm", {"model_name": "resnet18", "pretrained": True}, "cifar-fs", "probably seen"),
+        ("resnet18", {"weights": "DEFAULT"}, "tiered-imagenet", "have seen ImageNet"),
+        ("timm", {"model_name": "resnet18.a1_in1k", "pretrained": False}, "mini-imagenet", None),
+        ("timm", {"model_name": "resnet18.a1_in1k"}, "omniglot", None),
+        ("resnet18", {}, "mini-imagenet", None),
+    ],
+)
+def test_weights_that_have_seen_the_test_classes_are_named(model, args, data, words):
+    warnings = overlap_warnings(compose({"model": model, "model.args": args}).model, data)
+    assert [words in warning for warning in warnings] == [True] * bool(words)

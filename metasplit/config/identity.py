@@ -106,6 +106,13 @@ def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
 
 
+def before_the_episodes(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Two runs that agree in these pre-train the same weights."""
+    groups, keys = ("pretrain", "model", "data", "corrected"), ("seed", "init_from")
+    later = ("model.feature_length", "data.augment")
+    return {k: v for k, v in entries.items() if (k.partition(".")[0] in groups or k in keys) and k not in later}
+
+
 def short_hash(described: Any) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:10]
 
@@ -121,6 +128,8 @@ def _is_ignored(key: str, settings: Settings, plan: Plan) -> bool:
     group, _, name = key.partition(".")
     if key in CLASS_KEYS and not settings.data.has_classes:
         return True
+    if group == "pretrain":
+        return not settings.pretrain.epochs
     if group == "model" and name != "name":
         return not settings.model.uses(name.partition(".")[0])
     is_built_in = settings.method.rule in RULES  # a user's rule may read any setting

@@ -36,6 +36,21 @@ class OuterSettings(Section):
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", WEIGHTS)
     clip: Positive | None = setting(10.0, WEIGHTS)
     learn_head: bool = setting(True, WEIGHTS)
+    weight_decay: NonNegative = setting(0.0, WEIGHTS, added=True)
+
+
+@dataclass(frozen=True)
+class PretrainSettings(Section):
+    prefix = "pretrain."
+    epochs: Annotated[float, Range(0, 10**6)] = setting(0.0, WEIGHTS)
+    most_images: PositiveCount | None = setting(None, WEIGHTS)
+    lr: Annotated[float, Range(0, 1000, strict=True)] = setting(0.005, WEIGHTS)
+    batch: Annotated[int, Range(2, 2**16)] = setting(64, WEIGHTS)
+    group: Annotated[int, Range(2, 2**10)] = setting(32, WEIGHTS)
+    weight_decay: NonNegative = setting(0.05, WEIGHTS)
+    optimizer: Literal["adam", "muon"] = setting("adam", WEIGHTS)
+    cosine_scale: Positive | None = setting(None, WEIGHTS)
+    augment: Literal["shift", "crop"] | None = setting("shift", WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,7 @@ class Settings(Section):
     steps: Count = setting(1000, WEIGHTS)
     meta_batch: PositiveCount = setting(4, WEIGHTS)
     seed: Seed = setting(0, WEIGHTS)
+    pretrain: PretrainSettings = field(default_factory=PretrainSettings)
     inner: InnerSettings = field(default_factory=InnerSettings)
     outer: OuterSettings = field(default_factory=OuterSettings)
     cg: SolverSettings = field(default_factory=SolverSettings)

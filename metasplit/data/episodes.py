@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from metasplit.data.store import SPLITS
+from metasplit.errors import MetasplitError
 
 ALL = "all"  # the classes of every split together, for scoring a run that was trained on other data
 
@@ -42,6 +43,16 @@ class EpisodeSource(ABC):
     @abstractmethod
     def capacity(self, split: str) -> tuple[Shape, str]:
         """The largest episode that a split can always give, and the name of the class that limits it."""
+
+    def training_images(self) -> int:
+        """How many there are to pre-train on."""
+        raise MetasplitError(
+            "Pre-training needs classes of images, and this data has only tasks. Set pretrain.epochs=0."
+        )
+
+    def draw_examples(self, seed: int, indices: Sequence[int], count: int, augment: str | None) -> Batch:
+        """Groups of `count` training images with their classes. In order, they go through one shuffle after another."""
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """What `results.json` records about the data."""

@@ -1,5 +1,6 @@
 """Episodes from a store, gathered on the device that trains."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metasplit.data.augmentation import AUGMENTATIONS, TURNS, rotate
 from metasplit.data.episodes import ALL, Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import is_standard
 from metasplit.data.store import SPLITS, Store
 
-TURNS = 4
 NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for activations
 
@@ -65,12 +66,38 @@ class ImageEpisodes(EpisodeSource):
         generators = [episode_generator(split, seed, index) for index in indices]
         chosen = [self._choose(rng, split, shape) for rng in generators]
         rows = np.stack([rows for rows, _ in chosen])
-        images = self._send(self.store.images[rows]) if self._resident is None else self._resident[self._send(rows)]
-        if self._turns(split) > 1:
-            images = _rotate(images, self._send(np.stack([turns for _, turns in chosen])))
-        if split == "train" and self._settings.augment:
-            images = _resample(images, self._send(np.stack([self._jitter(rng, rows.shape[1]) for rng in generators])))
+        turns = np.stack([turns for _, turns in chosen]) if self._turns(split) > 1 else None
+        augment = "shift" if split == "train" and self._settings.augment else None
+        images = self._images(rows, turns, augment, generators)
         return Batch(images, round_robin_labels(len(indices), shape, self.device))
+
+    def training_images(self) -> int:
+        return int(self._sizes["train"].sum())
+
+    def draw_examples(self, seed: int, indices: Sequence[int], count: int, augment: str | None) -> Batch:
+        generators = [np.random.default_rng([seed, index]) for index in indices]
+        epochs, places = np.divmod(np.array(indices)[:, None] * count + np.arange(count), self.training_images())
+        rows = np.empty_like(places)
+        for epoch in np.unique(epochs):
+            rows[epochs == epoch] = _shuffled(self.training_images(), seed, int(epoch))[places[epochs == epoch]]
+        starts = self._starts["train"]
+        labels, turns = starts.searchsorted(rows, side="right") - 1, None  # the training split comes first in a store
+        if self._turns("train") > 1:
+            turns = np.stack([rng.integers(TURNS, size=count) for rng in generators])
+            labels += len(starts) * turns
+        return Batch(self._images(rows, turns, augment, generators), self._send(labels))
+
+    def _images(
+        self, rows: np.ndarray, turns: np.ndarray | None, augment: str | None, generators: list[np.random.Generator]
+    ) -> Tensor:
+        images = self._send(self.store.images[rows]) if self._resident is None else self._resident[self._send(rows)]
+        if turns is not None:
+            images = rotate(images, self._send(turns))
+        if augment is None:
+            return images
+        (draw, apply), mirrors = AUGMENTATIONS[augment], self._settings.name not in ("glyphs", "omniglot")
+        count, size = images.shape[1:3]
+        return apply(images, self._send(np.stack([draw(rng, count, size, mirrors) for rng in generators])))
 
     def _turns(self, split: str) -> int:
         return TURNS if split == "train" and self._settings.rotations else 1
@@ -83,24 +110,7 @@ class ImageEpisodes(EpisodeSource):
         rows = np.stack([starts[c] + rng.permutation(sizes[c])[: shape.per_class] for c in classes], axis=1)
         return rows.ravel(), np.tile(turns, shape.per_class)
 
-    def _jitter(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """The source row and column of each pixel: a shift of up to a tenth, and for photographs a mirror image."""
-        size = self.store.images.shape[1]
-        reach = max(1, size // 10)
-        source = np.clip(np.arange(size) + rng.integers(-reach, reach + 1, (count, 2, 1)), 0, size - 1)
-        if self._settings.name not in ("glyphs", "omniglot"):
-            mirrored = rng.random(count) < 0.5
-            source[mirrored, 1] = source[mirrored, 1, ::-1]
-        return source
 
-
-def _rotate(images: Tensor, turns: Tensor) -> Tensor:
-    result = images
-    for turn in range(1, TURNS):
-        result = torch.where(turns[..., None, None, None] == turn, images.rot90(turn, (2, 3)), result)
-    return result.contiguous()
-
-
-def _resample(images: Tensor, source: Tensor) -> Tensor:
-    rows, columns = source[:, :, 0, :, None, None], source[:, :, 1, None, :, None]
-    return images.gather(2, rows.expand_as(images)).gather(3, columns.expand_as(images))
+@functools.lru_cache(maxsize=4)
+def _shuffled(images: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch, images]).permutation(images)

@@ -80,6 +80,12 @@ class Problem:
         w0, state = self._divide(parameters)
         return Learned(self.layout.unflatten(w0), state)
 
+    def learned_weights(self, parameters: Tensor) -> Tensor:
+        """1 at the weights that the outer loop learns, and 0 at the others and at the method's state."""
+        mask = torch.zeros_like(parameters)
+        mask[: self.layout.size] = 1 if self._learned is None else self._learned
+        return mask
+
     def objective(self, inputs: Tensor, targets: Tensor, importance: Tensor | None = None) -> ModelObjective:
         return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, importance, self._form)
 

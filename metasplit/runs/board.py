@@ -45,6 +45,10 @@ class Board:
         for name, value in figures.items():
             self._scalar(f"{'train' if name in TRAINING_FIGURES else 'diagnostics'}/{name}", value, step)
 
+    def pretraining(self, figures: Mapping[str, float], step: int) -> None:
+        for name, value in figures.items():
+            self._scalar(f"pretrain/{name}", value, step)
+
     def scores(self, split: str, summary: Mapping[str, Any], step: int) -> None:
         for name in ("accuracy", "loss"):
             self._scalar(f"{split}/{name}", summary[name], step)

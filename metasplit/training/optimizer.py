@@ -1,14 +1,21 @@
 """The outer update. Unlike `torch.optim`, it can drop a non-finite step without asking the host."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from metasplit.config.settings import OuterSettings
+from metasplit.models.layout import Layout
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
+NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # of Jordan et al. (2024), for five rounds
+MUON_RATE = 4  # as a multiple of Adam's, for its steps and its decay alike
+
+Precondition = Callable[[Tensor, Tensor, Tensor], None]
+"""Overwrites parts of a step's direction, from the momentum and the decay."""
 
 
 class OuterState(NamedTuple):
@@ -25,20 +32,56 @@ class OuterState(NamedTuple):
 
 
 def outer_update(
-    state: OuterState, gradient: Tensor, rate: float, settings: OuterSettings
+    state: OuterState,
+    gradient: Tensor,
+    rate: float,
+    settings: OuterSettings,
+    decay: Tensor | None = None,
+    precondition: Precondition | None = None,
 ) -> tuple[OuterState, Tensor]:
-    """The next state, and the gradient's norm before clipping."""
+    """The next state, and the gradient's norm before clipping. `decay` is each weight's, and is decoupled."""
     norm = gradient.norm()
     if settings.clip is not None:
         gradient = gradient * (settings.clip / norm).clamp_max(1)
-    first, second, updates = state.first_moment, state.second_moment, state.updates + 1
+    direction, first, second, updates = gradient, state.first_moment, state.second_moment, state.updates + 1
     if settings.optimizer == "adam":
         first, second = first.lerp(gradient, 1 - BETAS[0]), second.lerp(gradient.square(), 1 - BETAS[1])
         first_bias, second_bias = (1 - beta ** updates.double() for beta in BETAS)
-        gradient = first / first_bias / ((second / second_bias).sqrt() + EPSILON)
-    proposed = OuterState(state.w0 - rate * gradient, first, second, updates)
+        direction = first / first_bias / ((second / second_bias).sqrt() + EPSILON)
+    if decay is not None:
+        shrinking = decay * state.w0
+        direction = direction + shrinking
+        if precondition:
+            precondition(direction, gradient.lerp(first, BETAS[0]), shrinking)
+    proposed = OuterState(state.w0 - rate * direction, first, second, updates)
     finite = norm.isfinite() & proposed.w0.isfinite().all()
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
+
+
+def muon(layout: Layout, names: Sequence[str]) -> Precondition:
+    """The named matrices follow their Nesterov momentum, with all its singular values brought near 1."""
+    alike: dict[torch.Size, list[str]] = {}
+    for name in names:
+        alike.setdefault(layout.shapes[name], []).append(name)
+
+    def precondition(*vectors: Tensor) -> None:
+        direction, momentum, shrinking = map(layout.unflatten, vectors)
+        for group in alike.values():
+            steps = _orthogonalised(torch.stack([momentum[name].flatten(1) for name in group]))
+            for name, step in zip(group, steps, strict=True):
+                direction[name].copy_(step.reshape(layout.shapes[name])).add_(shrinking[name]).mul_(MUON_RATE)
+
+    return precondition
+
+
+def _orthogonalised(matrices: Tensor) -> Tensor:
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalised(matrices.mT).mT
+    x, (a, b, c) = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + EPSILON), NEWTON_SCHULZ
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
 
 
 def outer_rate(settings: OuterSettings, step: int, steps: int) -> float:

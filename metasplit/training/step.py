@@ -68,7 +68,10 @@ class MetaStep:
         gradient, figures = self.gradient(state.w0, step, diagnose)
         outer, count = self._settings.outer, self._settings.meta_batch
         figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
-        state, norm = outer_update(state, gradient, outer_rate(outer, step, self._settings.steps), outer)
+        rate, decay = outer_rate(outer, step, self._settings.steps), None
+        if outer.weight_decay:
+            decay = outer.weight_decay * self._problem.learned_weights(state.w0)
+        state, norm = outer_update(state, gradient, rate, outer, decay)
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:

@@ -30,6 +30,8 @@ from metasplit.scoring.evaluation import Scorer, Scores, format_score
 from metasplit.training.health import Monitor, closing_warnings
 from metasplit.training.optimizer import OuterState, outer_rate
 from metasplit.training.origin import Origin, find_folder, find_twin, origin_of, refuse_unverified, starting_checkpoint
+from metasplit.training.passes import backward_passes
+from metasplit.training.pretraining import Pretrained, pretrain, pretrained_images
 from metasplit.training.step import Figures, MetaStep
 
 DIAGNOSED_TASKS = 40
@@ -47,7 +49,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         refuse_inside("out", settings.out, settings.data.root)
         setup, episodes = replace(setup, settings=settings), open_episodes(settings.data)
     check_splits(settings, episodes, SPLITS)
-    processes = Processes(setup.hardware.device)
+    pretrains, processes = pretrained_images(setup, episodes) > 0, Processes(setup.hardware.device)
     origin = origin_of(setup, episodes.fingerprint, start)
     folder = processes.from_rank_zero(find_folder(origin.identity, settings.out))
 
@@ -64,7 +66,8 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         if isinstance(start, Resumable) and start.precision != setup.hardware.precision:
             setup = set_up(settings, hardware_of(settings, start.precision))
         try:
-            Trainer(setup, episodes, folder, replace(origin, start=start)).run()
+            pretrained = pretrain(setup, episodes, origin) if pretrains and not isinstance(start, Resumable) else None
+            Trainer(setup, episodes, folder, replace(origin, start=start), pretrained).run()
         except Exception as error:
             with contextlib.suppress(OSError):
                 folder.error.write_text(f"{type(error).__name__}: {error}\n", encoding="utf-8")
@@ -82,7 +85,9 @@ def _furthest_start(setup: Setup, origin: Origin, folder: RunFolder) -> Checkpoi
 
 
 class Trainer:
-    def __init__(self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, origin: Origin) -> None:
+    def __init__(
+        self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, origin: Origin, pretrained: Pretrained | None
+    ) -> None:
         self._setup, self._settings, self._episodes, self._folder = setup, setup.settings, episodes, folder
         self._identity, start = origin.identity.entries, origin.start
         self._warnings = episodes.leaks() + setup.plan.warnings() + setup.model_warnings() + origin.warnings
@@ -95,6 +100,9 @@ class Trainer:
         if isinstance(start, Resumable):
             self._state = OuterState(**{key: value.to(setup.hardware.device) for key, value in start.optimizer.items()})
             self._progress = start.progress
+        elif pretrained:
+            self._state = self._step.initial_state(Learned(pretrained.weights, {}))
+            self._progress = Progress(seconds=pretrained.seconds)
         else:
             self._state, self._progress = self._step.initial_state(start.learned if start else None), Progress()
         self._resumed_from = self._progress.step
@@ -108,8 +116,9 @@ class Trainer:
                 best = self._train()
                 diagnostics = self._diagnose(best)
                 test = self._score["test"](best.learned, self._stop_if_asked) if self._settings.eval.test else None
+                images = self._images_seen()
             if self._processes.is_rank_zero:
-                self._write_results(best, test, diagnostics)
+                self._write_results(best, test, diagnostics, images)
         self._processes.wait_for_all()  # the others may now read the results
 
     def _begin(self) -> Board:
@@ -170,7 +179,8 @@ class Trainer:
 
     def _validate_if_due(self) -> bool:
         progress, step = self._progress, self._progress.step
-        scheduled = step > 0 and step % self._settings.eval.every == 0
+        # Pre-trained weights are a candidate too, since episodes can make them worse.
+        scheduled = (step > 0 or self._settings.pretrain.epochs > 0) and step % self._settings.eval.every == 0
         if progress.is_validated or not (scheduled or step == self._settings.steps):
             return False
         began, learned = time.monotonic(), self._step.unpack(self._state.w0)
@@ -196,7 +206,12 @@ class Trainer:
         values |= {name: [float(value)] for name, value in features.items() if value.isfinite()}
         return {name: statistics.fmean(finite) for name, finite in values.items()}
 
-    def _write_results(self, best: Validation, test: Scores | None, diagnostics: dict[str, float]) -> None:
+    def _images_seen(self) -> int:
+        tasks = self._settings.steps * self._settings.meta_batch
+        each = backward_passes(self._setup, self._state.w0, self._step.tasks([0])) if tasks else 0
+        return pretrained_images(self._setup, self._episodes) + tasks * each
+
+    def _write_results(self, best: Validation, test: Scores | None, diagnostics: dict[str, float], images: int) -> None:
         folder, setup, skipped = self._folder, self._setup, self._skipped_steps()
         self._progress.seconds = time.monotonic() - self._started
         warnings = self._warnings + closing_warnings(diagnostics, setup.plan.method.assumes_minimum, skipped)
@@ -204,7 +219,7 @@ class Trainer:
         results |= {"val": best.summary, "test": test and test.summary, "warnings": warnings}
         results |= describe_training(setup, self._progress, best.step, self._resumed_from, skipped, diagnostics)
         folder.write(folder.episodes, {"val": best.episodes, "test": test and test.episodes})
-        folder.write(folder.results, results | {"identity": self._identity})
+        folder.write(folder.results, results | {"images_seen": images, "identity": self._identity})
         if test:  # only now, or a run killed just before would log it twice
             self._board.scores("test", test.summary, self._settings.steps)
 

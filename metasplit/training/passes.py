@@ -1,0 +1,46 @@
+"""Counts the images that go through a backward pass, by watching the method work on one task."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+from torch import Tensor
+
+from metasplit.config.setup import Setup
+from metasplit.data.episodes import Batch
+from metasplit.models.base import Model
+from metasplit.training.step import summed_gradients
+
+FORWARD_PASSES = ("forward", "features", "fused_features")
+
+
+def backward_passes(setup: Setup, parameters: Tensor, task: Batch) -> int:
+    """An image counts each time. All tasks take as many, since a method cannot branch on a value."""
+    if setup.model.is_frozen:
+        return 0
+    watched = _Watched(setup.model)
+    summed_gradients(
+        replace(setup, model=cast(Model, watched)).problem(setup.settings.train_shape[0]), parameters, *task
+    )
+    return watched.images
+
+
+class _Watched:
+    def __init__(self, model: Model) -> None:
+        self._model, self.images = model, 0
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._model, name)
+        return (lambda *arguments: self._watch(found(*arguments))) if name in FORWARD_PASSES else found
+
+    def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+        if result := self._model.fused_gradient(vector, batch, targets):
+            self._count(targets)
+        return result
+
+    def _watch(self, outputs: Tensor | None) -> Tensor | None:
+        if outputs is not None and outputs.requires_grad:
+            outputs.register_hook(self._count)
+        return outputs
+
+    def _count(self, per_image: Tensor) -> None:
+        self.images += per_image.shape[1]

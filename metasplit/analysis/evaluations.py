@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metasplit.analysis.grouping import Row, group
-from metasplit.analysis.labels import label, shown
+from metasplit.analysis.labels import labels, shown
 from metasplit.analysis.runs import Evaluation, FinishedRun
 from metasplit.intervals import Estimate, estimate
 
@@ -30,12 +30,12 @@ class FurtherScore(NamedTuple):
 
 def further_scores(rows: list[Row]) -> Iterator[FurtherScore]:
     """Of the trials that validation chose, so that no trial is picked by one of these scores."""
-    for row in rows:
+    for row, method in labels(rows).items():
         found = [(run, one) for run in row.chosen.runs.values() for one in run.evaluations]
         scores = []
         for members in group(found, lambda pair: _key(*pair)):
             by_seed = {run.identity["seed"]: one.scores for run, one in members}
-            method, score = label(row, rows), estimate(np.stack(list(by_seed.values())))
+            score = estimate(np.stack(list(by_seed.values())))
             data, split, way, shot, batch_norm, changes, _ = _key(*members[0])
             counts = len(members[0][1].scores), len(by_seed)
             scores.append(FurtherScore(method, data, split, way, shot, batch_norm, changes, *counts, score))

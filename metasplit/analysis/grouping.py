@@ -1,5 +1,6 @@
 """Runs become trials (one setting, several seeds), trials compete on validation for a row, and rows form tables."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from metasplit.analysis.runs import FinishedRun
+from metasplit.analysis.runs import FinishedRun, Score
 from metasplit.errors import MetasplitError
-from metasplit.intervals import Estimate, estimate
+from metasplit.intervals import Estimate, estimate, half_width
 
 T = TypeVar("T")
 Keys = dict[str, Any]
@@ -19,11 +20,11 @@ PROTOCOL = (
     *("data.name", "data.fingerprint", "data.n", "way", "shot"),
     *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes", "eval.val_way"),
 )
-TUNABLE = ("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every")
-ARM = ("method.", "n1", "n2", "cv.", "train_shot")
-IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source", "method.reaches")
-# Rows may differ in these and still be compared, if they saw as many tasks.
-SCHEDULE = ("steps", "meta_batch", "eval.val_episodes", "eval.val_batches")
+TUNABLE = (
+    *("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every"),
+    *("method.args.", "pretrain.lr", "pretrain.batch", "pretrain.weight_decay"),
+)
+IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source", "method.reaches", "method.revision")
 REPLICATE = ("seed", "eval.test")
 ENOUGH_SEEDS = 3
 
@@ -41,14 +42,26 @@ class Trial:
     def seeds(self, split: str) -> list[int]:
         return sorted(seed for seed, run in self.runs.items() if split in run.scores)
 
-    def scores(self, split: str, seeds: Iterable[int]) -> np.ndarray:
-        return np.stack([self.runs[seed].scores[split] for seed in seeds])
+    def scores(self, split: str, seeds: Iterable[int]) -> list[Score]:
+        return [self.runs[seed].scores[split] for seed in seeds]
 
     def estimate(self, split: str) -> Estimate | None:
-        return estimate(self.scores(split, self.seeds(split))) if self.seeds(split) else None
+        scores = self.scores(split, self.seeds(split))
+        if not scores:
+            return None
+        if (episodes := episodes_of(scores)) is not None:
+            return estimate(episodes)
+        # The spread of a mean over seeds is at most the mean of their spreads.
+        means, spreads = np.array([score.mean for score in scores]), [s.ci95 for s in scores if s.ci95 is not None]
+        return Estimate(float(means.mean()), statistics.fmean(spreads) if spreads else None, half_width(means), None)
+
+    def merit(self, seeds: Iterable[int] = ()) -> float:
+        """The mean validation score on these seeds, or on all. Higher is better."""
+        mean = statistics.fmean(score.mean for score in self.scores("val", seeds or self.runs))
+        return -mean if self.results["val"]["accuracy"] is None else mean
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     chosen: Trial
     trials: list[Trial]
@@ -56,17 +69,27 @@ class Row:
     """The settings that its trials share by construction."""
 
 
+def episodes_of(scores: Sequence[Score]) -> np.ndarray | None:
+    """(seeds, episodes), if every run has kept them."""
+    kept = [score.episodes for score in scores if score.episodes is not None]
+    return np.stack(kept) if len(kept) == len(scores) else None
+
+
 def tabulate(runs: Sequence[FinishedRun], by: Collection[str] = ()) -> list[list[Row]]:
     """One list of rows for each protocol. The keys in `by` get rows of their own instead of being tuned."""
     tables = []
-    for same_protocol in group(runs, lambda run: [run.identity.get(key) for key in PROTOCOL]):
-        trials = [_trial(replicates) for replicates in group(same_protocol, _trial_key)]
+    for same_protocol in group(runs, protocol_of):
+        trials = [_trial(replicates) for replicates in group(same_protocol, trial_key)]
         rows = [
             Row(_best_on_validation(rivals), rivals, _fixed(rivals[0], by))
             for rivals in group(trials, lambda t: _fixed(t, by))
         ]
         tables.append(sorted(rows, key=_reading_order))
     return tables
+
+
+def protocol_of(run: FinishedRun) -> tuple[Any, ...]:
+    return tuple(run.identity.get(key) for key in PROTOCOL)
 
 
 def tasks_seen(settings: Keys) -> int:
@@ -81,29 +104,6 @@ def contest(trials: list[Trial]) -> tuple[list[Trial], list[int]]:
     needed = min(ENOUGH_SEEDS, max(len(trial.runs) for trial in trials))
     rivals = [trial for trial in trials if len(trial.runs) >= needed]
     return rivals, sorted(set.intersection(*(set(trial.runs) for trial in rivals)))
-
-
-def comparable(first: Row, second: Row) -> bool:
-    """Two arms with the same budget, network and episodes."""
-    differing = [key for key in differing_keys([first.fixed, second.fixed]) if key not in SCHEDULE]
-    one_setting = len(differing) == 1 and differing[0].startswith(TUNABLE) and first.fixed.keys() == second.fixed.keys()
-    episodes = {
-        run.results["test"]["fingerprint"]
-        for row in (first, second)
-        for run in row.chosen.runs.values()
-        if run.results["test"]
-    }
-    return (
-        tasks_seen(first.fixed) == tasks_seen(second.fixed) > 0
-        and len(episodes) == 1
-        and (one_setting or all(key.startswith(ARM) for key in differing))
-    )
-
-
-def difference(first: Trial, second: Trial) -> tuple[Estimate, int] | None:
-    """first − second on the test episodes, paired by episode and by seed, and the number of shared seeds."""
-    seeds = sorted(set(first.seeds("test")) & set(second.seeds("test")))
-    return (estimate(first.scores("test", seeds) - second.scores("test", seeds)), len(seeds)) if seeds else None
 
 
 def differing_keys(settings: Sequence[Keys]) -> list[str]:
@@ -128,13 +128,13 @@ def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _trial_key(run: FinishedRun) -> Keys:
+def trial_key(run: FinishedRun) -> Keys:
     return {key: value for key, value in run.identity.items() if key not in REPLICATE}
 
 
 def _trial(replicates: list[FinishedRun]) -> Trial:
     # A copied folder, or a seed run with and without its test, counts once. No score takes part in that choice.
-    runs = {run.identity["seed"]: run for run in sorted(replicates, key=lambda run: "test" in run.scores)}
+    runs = {run.identity["seed"]: run for run in sorted(replicates, key=_completeness)}
     episodes = {
         split: {run.results[split]["fingerprint"] for run in runs.values() if run.results[split]}
         for split in ("val", "test")
@@ -143,22 +143,26 @@ def _trial(replicates: list[FinishedRun]) -> Trial:
         raise MetasplitError(
             f"The seeds of {replicates[0].path.name} were scored on different episodes. Report on them apart."
         )
-    return Trial(_trial_key(replicates[0]), runs)
+    return Trial(trial_key(replicates[0]), runs)
+
+
+def _completeness(run: FinishedRun) -> tuple[bool, bool]:
+    return "test" in run.scores, run.scores["val"].episodes is not None
 
 
 def _fixed(trial: Trial, by: Collection[str]) -> Keys:
-    return {key: value for key, value in trial.settings.items() if key in by or not key.startswith(TUNABLE)}
+    """The ridge head makes another method, and is not a setting to tune."""
+    return {
+        key: value
+        for key, value in trial.settings.items()
+        if key in by or not key.startswith(TUNABLE) or (key, value) == ("inner.optimizer", "ridge")
+    }
 
 
 def _best_on_validation(trials: list[Trial]) -> Trial:
     rivals, shared = contest(trials)
-    sign = -1 if trials[0].results["val"]["accuracy"] is None else 1
-
-    def rank(trial: Trial) -> tuple[float, int]:
-        # A tie goes to the trial that has been scored.
-        return sign * trial.scores("val", shared or sorted(trial.runs)).mean(), len(trial.seeds("test"))
-
-    return max(rivals, key=rank)
+    # A tie goes to the trial that has been scored.
+    return max(rivals, key=lambda trial: (trial.merit(shared), len(trial.seeds("test"))))
 
 
 def _reading_order(row: Row) -> tuple[Any, ...]:

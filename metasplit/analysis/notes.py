@@ -1,23 +1,34 @@
 """What a report's tables leave out, or should be read with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from metasplit.analysis.grouping import Row, comparable, contest, difference
-from metasplit.analysis.labels import label, title
-from metasplit.analysis.runs import FinishedRun
+from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
+from metasplit.analysis.grouping import Row, contest
+from metasplit.analysis.labels import labels, title
+from metasplit.analysis.studies import Group, Study
 
 
-def notes(groups: list[list[Row]], runs: Sequence[FinishedRun]) -> Iterator[str]:
-    yield from _missing(groups)
-    for rows in groups:
-        for row in rows:
-            for kind, remark in _remarks(row, rows):
-                yield f"{kind}: {label(row, rows)} in [{title(rows)}]: {remark}"
+def notes(study: Study) -> Iterator[str]:
+    methods = {row.fixed["method.name"] for group in study.groups for row in group.rows if row.fixed["steps"]}
+    for group in study.groups:
+        where = ": ".join(filter(None, [study.name, title(group.rows)]))
+        yield from (f"missing: {cell} in [{where}]" for cell in _missing(group.rows, methods))
+        alone = _compared_with_none(group)
+        for row, label in labels(group.rows).items():
+            yield from (f"{kind}: {label} in [{where}]: {remark}" for kind, remark in _remarks(row, row in alone))
+        if any(len(peers) > ALL_PAIRS_UP_TO for peers in peer_groups(group.rows)):
+            yield f"many rows: over {ALL_PAIRS_UP_TO} in [{where}] are compared only with their best on validation"
+    runs = [run for group in study.groups for row in group.rows for trial in row.trials for run in trial.runs.values()]
+    if bare := sum(run.scores["val"].episodes is None for run in runs):
+        yield (
+            f"no episodes.json: {bare} runs{f' in {study.name}' * bool(study.name)} are paired by seed alone. Their "
+            "interval over episodes is the mean of each seed's own, which errs on the wide side"
+        )
     for run in runs:
-        yield from (f"warning: {run.path.name}: {warning}" for warning in run.results.get("warnings", []))
+        yield from (f"warning: {run.path.name}: {warning}" for warning in run.results["warnings"])
 
 
-def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
+def _remarks(row: Row, is_alone: bool) -> Iterator[tuple[str, str]]:
     if len({frozenset(trial.runs) for trial in row.trials}) > 1:
         rivals, shared = contest(row.trials)
         seeds = f"seed={','.join(map(str, shared))}" if shared else "seeds that they do not share"
@@ -26,30 +37,22 @@ def _remarks(row: Row, rows: list[Row]) -> Iterator[tuple[str, str]]:
         yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
     if hidden := sum(len(run.evaluations) for t in row.trials if t is not row.chosen for run in t.runs.values()):
         yield "not shown", f"{hidden} scores from evaluate are of trials that validation did not choose. See `by`"
-    if _trained_and_scored(row) and _pairs_with_no_other(row, rows):
+    if is_alone:
         yield "not compared", "no other row shares a seed, its number of tasks and its other settings"
     if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:
         yield "warning", "its seeds ran in different precisions"
 
 
-def _trained_and_scored(row: Row) -> bool:
-    return bool(row.fixed["steps"] and row.chosen.seeds("test"))
+def _compared_with_none(group: Group) -> set[Row]:
+    scored = {row for row in group.rows if row.fixed["steps"] and row.chosen.seeds("test")}
+    return scored - {row for one in group.comparisons for row in (one.first, one.second)} if len(scored) > 1 else set()
 
 
-def _pairs_with_no_other(row: Row, rows: list[Row]) -> bool:
-    others = [other for other in rows if other is not row and _trained_and_scored(other)]
-    paired = any(comparable(row, other) and difference(row.chosen, other.chosen) for other in others)
-    return bool(others) and not paired
-
-
-def _missing(groups: list[list[Row]]) -> Iterator[str]:
+def _missing(rows: list[Row], methods: set[str]) -> Iterator[str]:
     """Cells that the other runs suggest should exist."""
-    methods = {row.fixed["method.name"] for rows in groups for row in rows if row.fixed["steps"]}
-    for rows in groups:
-        trained, where = [row for row in rows if row.fixed["steps"]], title(rows)
-        for method in sorted(methods - {row.fixed["method.name"] for row in trained}):
-            yield f"missing: {method} in [{where}]"
-        seeds = {seed for row in trained for seed in row.chosen.runs}
-        for row in trained:
-            if absent := sorted(seeds - set(row.chosen.runs)):
-                yield f"missing: seed={','.join(map(str, absent))} of {label(row, rows)} in [{where}]"
+    trained = {row: label for row, label in labels(rows).items() if row.fixed["steps"]}
+    yield from sorted(methods - {row.fixed["method.name"] for row in trained})
+    seeds = {seed for row in trained for seed in row.chosen.runs}
+    for row, label in trained.items():
+        if absent := sorted(seeds - set(row.chosen.runs)):
+            yield f"seed={','.join(map(str, absent))} of {label}"

@@ -1,156 +1,150 @@
-"""Scores against the split ratio, λ, the pool of training tasks, and tasks seen."""
+"""Draws charts and grids, at the width of a paper's text."""
 
 import io
 import itertools
-import math
 import textwrap
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
-from metasplit.analysis.grouping import Row, Trial, comparable, differing_keys, group, tasks_seen
-from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
-from metasplit.files import write_atomically
-from metasplit.intervals import half_width
+from metasplit.analysis.curves import Chart
+from metasplit.analysis.grids import Cell, Grid, intervals
 
-MARKERS, DASHES = "osD^v<>P", ("-", "--", "-.", ":")
-LEGEND_COLUMNS = 95
-
-
-class Axis(NamedTuple):
-    label: str
-    keys: tuple[str, ...]
-    value: Callable[[dict], float | None]
-    log: bool
-    split: str
-
-
-AXES = {
-    "split_ratio": Axis("split ratio n1/n", ("n1", "n2"), lambda s: s["n1"] / (s["n1"] + s["n2"]), False, "test"),
-    # λ is tuned, so its curve shows validation: nobody should pick it from test scores.
-    "lam": Axis("λ", ("lam",), lambda s: s["lam"], True, "val"),
-    "train_tasks": Axis(
-        "distinct training tasks",
-        ("train_tasks",),
-        lambda s: min(s["train_tasks"] or math.inf, tasks_seen(s)),
-        True,
-        "test",
-    ),
+# Okabe and Ito's colours, which colour-blind readers can tell apart. The three arms keep theirs in every plot.
+ARMS = {"train-train": "#0072B2", "train-train-implicit": "#009E73", "train-val": "#D55E00"}
+COLOURS = ("#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
+MARKERS, DASHES = "osD^v<>PX*", ("-", "--", "-.", ":")
+WIDTH = 5.5  # inches
+STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,  # a $ in a user's name is text
+    "pdf.fonttype": 42,  # publishers refuse type 3
+    "svg.hashsalt": "metasplit",
 }
+UNDATED: dict[str, Any] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-class Curve(NamedTuple):
-    settings: dict
-    x: list[float]
-    y: list[float]
-    spread: list[float]
+def render(content: Chart | Grid, formats: Sequence[str]) -> dict[str, bytes]:
+    """The same content always gives the same bytes."""
+    files = {}
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = draw(content)
+        for suffix in formats:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=suffix, dpi=200, metadata=UNDATED[suffix])
+            figure.set_layout_engine("none")  # laying out is most of the time, and once is enough
+            files[suffix] = buffer.getvalue()
+    return files
 
 
-def write_plots(groups: list[list[Row]], folder: Path) -> list[Path]:
-    written = []
-    for number, rows in enumerate(groups, 1):
-        trained = [row for row in rows if row.fixed["steps"]]
-        charts = {name: (axis, list(_sweeps(trained, axis))) for name, axis in AXES.items()}
-        charts["tasks_seen"] = (
-            Axis("training tasks seen", (), lambda _: None, False, "val"),
-            [_history(row.chosen) for row in trained],
-        )
-        for name, (axis, curves) in charts.items():
-            if curves:
-                written.append(folder / f"table{number}_{name}.png")
-                write_atomically(written[-1], _draw(rows, axis, curves))
-    return written
-
-
-def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
-    """A curve for each set of trials that differ along this axis alone."""
-    pairs = (
-        [(t, t.settings) for row in rows for t in row.trials]
-        if axis.split == "val"
-        else [(row.chosen, row.fixed) for row in rows]
-    )
-    for members in group(pairs, lambda pair: {key: value for key, value in pair[1].items() if key not in axis.keys}):
-        scored = [
-            (axis.value(trial.settings) or 0.0, score) for trial, _ in members if (score := trial.estimate(axis.split))
-        ]
-        points = sorted((x, score.mean, score.over_episodes or 0.0) for x, score in scored)
-        if len({x for x, _, _ in points}) > 1:
-            yield Curve(
-                {
-                    key: "n" + key[1] if key in axis.keys and key in IN_THE_NAME else value
-                    for key, value in members[0][1].items()
-                },
-                *map(list, zip(*points, strict=True)),
-            )
-
-
-def _history(trial: Trial) -> Curve:
-    metric, unit = ("accuracy", 100) if "way" in trial.settings else ("loss", 1)
-    histories = [run.results["val_history"] for run in trial.runs.values()]
-    values = unit * np.array([[entry[metric] for entry in history] for history in histories])
-    tasks = [entry["step"] * trial.settings["meta_batch"] for entry in histories[0]]
-    return Curve(trial.settings, tasks, values.mean(0).tolist(), [half_width(column) or 0.0 for column in values.T])
-
-
-def legend(settings: list[dict], hidden: tuple[str, ...]) -> tuple[str, list[str]]:
-    """A heading with the values that most curves share, and each curve's name with its other values."""
-    keys = [key for key in differing_keys(settings) if key not in (*IN_THE_NAME, *hidden)]
-    pairs = [[f"{key}={shown(one[key])}" for key in keys if key in one] for one in settings]
-    usual = [pair for pair, count in Counter(itertools.chain(*pairs)).items() if count > len(settings) / 2]
-    # Only a key that every curve has can be left unsaid.
-    usual = [pair for pair in usual if all(pair.partition("=")[0] in one for one in settings)]
-    names = [[arm(one), *(pair for pair in own if pair not in usual)] for one, own in zip(settings, pairs, strict=True)]
-    return _wrapped(["unless shown:", *usual] if usual else []), [_wrapped(name) for name in names]
-
-
-def reference_levels(rows: list[Row], axis: Axis) -> Iterator[tuple[str, float]]:
-    """The untrained network and, beside the split ratios, the methods without a split."""
-    for row in rows:
-        if arm(row.fixed) == "untrained":
-            name = "untrained"
-        elif axis is AXES["split_ratio"] and _whole_and_comparable_with_a_split(row, rows):
-            name = _wrapped([label(row, rows)])
-        else:
-            continue
-        if score := row.chosen.estimate(axis.split):
-            yield name, score.mean
-
-
-def _whole_and_comparable_with_a_split(row: Row, rows: list[Row]) -> bool:
-    split = (other for other in rows if other.fixed["method.split"] != "whole")
-    return row.fixed["method.split"] == "whole" and any(comparable(row, other) for other in split)
-
-
-def _wrapped(words: list[str]) -> str:
-    return textwrap.fill(" ".join(words), LEGEND_COLUMNS, break_on_hyphens=False).replace("$", r"\$")
-
-
-def _draw(rows: list[Row], axis: Axis, curves: list[Curve]) -> bytes:
-    heading, labels = legend([curve.settings for curve in curves], axis.keys)
-    levels = list(reference_levels(rows, axis))
-    lines = sum(len(text.splitlines()) for text in (heading, *labels)) + len(levels)
-    figure = Figure(figsize=(7, 4.2 + 0.2 * lines), layout="constrained")
+def draw(content: Chart | Grid) -> Figure:
+    if isinstance(content, Chart):
+        names, height = [*map(str, content.curves), *map(str, content.levels)], 3.0
+        cells = content.cells()
+    else:
+        names, cells = content.columns, list(content.cells.values())
+        height = 1.0 + len(content.rows) * max(0.3, 0.1 * len(names))
+    across = max(1, min(len(names), 95 // (8 + max(map(len, names)))))
+    lines = sum(len(_wrapped(name, 85).splitlines()) for name in names) / across
+    figure = Figure(figsize=(WIDTH, height + 0.16 * lines), layout="constrained")
     axes = figure.subplots()
-    for curve, name, marker, dashes in zip(
-        curves, labels, itertools.cycle(MARKERS), itertools.cycle(DASHES), strict=False
-    ):
-        spread = curve.spread if any(curve.spread) else None
-        axes.errorbar(curve.x, curve.y, spread, marker=marker, linestyle=dashes, capsize=3, label=name)
-    for (name, level), dashes in zip(levels, itertools.cycle(DASHES), strict=False):
-        axes.axhline(level, color="grey", linewidth=1, linestyle=dashes, label=name)
-    if axis.log and all(x > 0 for curve in curves for x in curve.x):
-        axes.set_xscale("log")
-    metric = "accuracy (%)" if "way" in rows[0].fixed else "loss"
-    axes.set(xlabel=axis.label, ylabel=f"{'validation' if axis.split == 'val' else 'test'} {metric}")
-    bars = f"\nbars: 95% interval over {'episodes' if axis.keys else 'seeds'}" * any(any(c.spread) for c in curves)
-    axes.set_title(title(rows).partition(";")[0] + bars, fontsize=10)
+    handles = _draw_curves(axes, content) if isinstance(content, Chart) else _draw_grid(axes, content)
+    figure.suptitle(f"{_wrapped(content.subject, 85)}\n{intervals(cells, 'hollow is')}", fontsize=8)
     figure.legend(
-        loc="outside lower center", fontsize=8, title=heading, title_fontsize=8, alignment="left", frameon=False
+        handles, [_wrapped(name, 85) for name in names], loc="outside lower center", ncols=across, frameon=False
     )
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=110)
-    return content.getvalue()
+    return figure
+
+
+def _draw_curves(axes: Axes, chart: Chart) -> list[Any]:
+    names, handles = [*chart.curves, *chart.levels], []
+    mixed = any(cell.seeds > 1 for cell in chart.cells())
+    for name, style in zip(names, _styles(name.method.split()[0] for name in names), strict=True):
+        if name in chart.curves:
+            x, cells = list(chart.curves[name]), list(chart.curves[name].values())
+            means, spreads = _arrays(cells)
+            as_bars = bool(chart.axis.keys) or len(x) == 1
+            handles += axes.plot(x, means, markersize=4 if as_bars else 2.5, **style)
+            if as_bars:
+                axes.errorbar(x, means, spreads, fmt="none", capsize=2, linewidth=0.8, color=style["color"])
+            else:
+                axes.fill_between(x, means - spreads, means + spreads, color=style["color"], alpha=0.15, linewidth=0)
+            _hollow(
+                axes, [(at, cell.mean) for at, cell in zip(x, cells, strict=True) if mixed and cell.seeds == 1], style
+            )
+        else:
+            level, colour = chart.levels[name], style["color"]
+            low, high = level.mean - (level.spread or 0), level.mean + (level.spread or 0)
+            marker = "o" if mixed and level.seeds == 1 else ""
+            handles.append(
+                axes.axhline(level.mean, color=colour, linewidth=1, linestyle="--", marker=marker, mfc="white")
+            )
+            axes.axhspan(low, high, color=colour, alpha=0.12, linewidth=0)
+    axes.use_sticky_edges = False
+    if chart.axis.log and all(x > 0 for points in chart.curves.values() for x in points):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        if len(values := sorted({x for points in chart.curves.values() for x in points})) <= 8:
+            axes.set_xticks(values)
+    axes.set(xlabel=chart.axis.label, ylabel=chart.quantity)
+    return handles
+
+
+def _draw_grid(axes: Axes, grid: Grid) -> list[Any]:
+    rows, handles = grid.rows, []
+    mixed = any(cell.seeds > 1 for cell in grid.cells.values())
+    styles = _styles(column.rpartition(" - ")[2] for column in grid.columns)
+    for number, (column, style) in enumerate(zip(grid.columns, styles, strict=True)):
+        shift = 0.6 * ((number + 0.5) / len(grid.columns) - 0.5)
+        own = {y + shift: grid.cells[row, column] for y, row in enumerate(rows) if (row, column) in grid.cells}
+        means, spreads = _arrays(list(own.values()))
+        style |= {"linestyle": "none", "markersize": 4}
+        handles.append(axes.errorbar(means, list(own), xerr=spreads, capsize=2, linewidth=0.8, **style))
+        _hollow(axes, [(cell.mean, y) for y, cell in own.items() if mixed and cell.seeds == 1], style)
+    for y in range(0, len(rows), 2):
+        axes.axhspan(y - 0.5, y + 0.5, color="0.96", linewidth=0, zorder=0)
+    if grid.is_difference:
+        axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), [_wrapped(row, 40) for row in rows])
+    axes.tick_params(axis="y", length=0)
+    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=grid.quantity)
+    return handles
+
+
+def _styles(methods: Iterable[str]) -> list[dict[str, Any]]:
+    """A colour for each method, and other dashes for each of its further lines."""
+    colours, spare, styles = dict(ARMS), itertools.cycle(COLOURS), []
+    seen: Counter[str] = Counter()
+    for method, marker in zip(methods, itertools.cycle(MARKERS)):
+        colours[method] = colours.get(method) or next(spare)
+        dashes = DASHES[seen[method] % len(DASHES)]
+        styles.append({"color": colours[method], "marker": marker, "linestyle": dashes})
+        seen[method] += 1
+    return styles
+
+
+def _hollow(axes: Axes, points: list[tuple[float, float]], style: dict[str, Any]) -> None:
+    if points:
+        x, y = zip(*points, strict=True)
+        axes.plot(x, y, linestyle="none", marker=style["marker"], markersize=4, color=style["color"], mfc="w", zorder=3)
+
+
+def _arrays(cells: list[Cell]) -> tuple[np.ndarray, np.ndarray]:
+    return np.array([cell.mean for cell in cells]), np.array([cell.spread or 0.0 for cell in cells])
+
+
+def _wrapped(text: str, width: int) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return textwrap.fill(printable.replace(" - ", " − "), width, break_on_hyphens=False)

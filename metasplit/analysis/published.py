@@ -36,7 +36,7 @@ def published(results: dict[str, Any]) -> str:
     protocol = run["eval.batch_norm"], run["eval.queries"], run["model.name"], run.get("model.filters")
     if protocol != ("transductive", 1, "conv4", 32) or not results["data_details"].get("standard") or not run["steps"]:
         return ""
-    if run["train_tasks"] or run["init_from"] or run["data.augment"]:
+    if run["train_tasks"] or run["init_from"] or run["data.augment"] or run.get("pretrain.epochs"):
         return ""
     if run["inner.optimizer"] == "ridge" or "train_queries" in run:
         return ""

@@ -1,51 +1,53 @@
-"""Turns a folder of runs into tables of scores and of differences."""
+"""Turns a folder of runs into tables, plots and files."""
 
+import contextlib
 import html
-import itertools
-import statistics
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from metasplit.analysis.evaluations import FurtherScore, further_scores
-from metasplit.analysis.grouping import PROTOCOL, Row, comparable, difference, differing_keys, tabulate
-from metasplit.analysis.labels import IN_THE_NAME, arm, label, shown, title
+from metasplit.analysis.curves import AXES, Chart, charts
+from metasplit.analysis.details import LEGEND, detailed_tables, difference_records, further_records, score_records
+from metasplit.analysis.grids import Grid
+from metasplit.analysis.latex import latex_document
 from metasplit.analysis.notes import notes
-from metasplit.analysis.plots import AXES, write_plots
-from metasplit.analysis.published import published
+from metasplit.analysis.paper import pages, split_effect
 from metasplit.analysis.runs import collect
-from metasplit.analysis.tables import Table, latex_text, markdown_text
+from metasplit.analysis.studies import Group, Study, find_studies
+from metasplit.analysis.tables import Table, markdown_text
+from metasplit.analysis.winners import winner
+from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import csv_text, write_atomically
-from metasplit.intervals import Estimate
+from metasplit.runs.folder import RunFolder
+from metasplit.schema import build
 
-DIAGNOSTICS = {"stationarity": "stationarity", "distance_from_first_order": "from first order"}  # key: column
-LEGEND = (
-    "± are 95% Student-t intervals, over episodes and over seeds. Where a row had several trials, validation chose "
-    "the one shown. A difference is paired by episode and seed, and gets a verdict when its interval over episodes "
-    "and seeds together (over both) excludes zero."
-)
+FORMATS = ("png", "pdf", "svg")
+MOST_ROWS_DRAWN = 40
+WRITTEN = ".written.json"
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints as text, and shows as tables in a notebook."""
 
-    groups: list[list[Row]]
+    studies: list[Study]
     problems: list[str]
+    grids: dict[str, Grid]
+    """The compact tables. These and the charts go by the path of their files, without the suffix."""
+    charts: dict[str, Chart]
 
     def tables(self) -> Iterator[Table]:
-        for rows in self.groups:
-            yield _score_table(rows)
-            if differences := list(_differences(rows)):
-                yield _difference_table(rows, differences)
-            if further := list(further_scores(rows)):
-                yield _further_table(rows, further)
+        """The compact ones, and then those with every detail."""
+        yield from self._compact()
+        for study in self.studies:
+            yield from (_in(study.name, table) for group in study.groups for table in detailed_tables(group))
 
     def records(self) -> list[dict[str, Any]]:
         """A dict for each row of scores, as in `report.csv`: for `pandas.DataFrame`, say."""
-        return [_score_record(row) for rows in self.groups for row in rows]
+        return self._records(score_records)
 
     def text(self) -> str:
         return "\n\n".join([*(table.text() for table in self.tables()), LEGEND, *self.problems])
@@ -57,30 +59,59 @@ class Report:
         remarks = (f"<p>{html.escape(remark)}</p>" for remark in (LEGEND, *self.problems))
         return "\n".join([*(table.html() for table in self.tables()), *remarks])
 
-    def write(self, output: str | Path) -> None:
-        """Markdown, LaTeX, CSV and plots."""
+    def write(self, output: str | Path, formats: Sequence[str] = FORMATS) -> None:
+        """Markdown, LaTeX, CSV, plots in these `formats`, and a config for each row that validation chose."""
+        if not set(formats) <= set(FORMATS):
+            raise MetasplitError(f"formats can hold {', '.join(FORMATS)}, not {', '.join(formats)}.")
         folder = Path(output).expanduser()
-        markdown = [
-            *(table.markdown() for table in self.tables()),
-            LEGEND,
-            *(f"- {markdown_text(p)}" for p in self.problems),
-        ]
-        latex = [*(table.latex() for table in self.tables()), *map(latex_text, [LEGEND, *self.problems])]
-        files = {
-            "report.md": "\n\n".join(markdown) + "\n",
-            "report.tex": "\n\n".join(latex) + "\n",
+        remarks = [LEGEND, *(f"- {markdown_text(problem)}" for problem in self.problems)]
+        texts = {
+            "report.md": "\n\n".join([*(table.markdown() for table in self.tables()), *remarks]) + "\n",
+            "report.tex": latex_document(self._compact(), self.problems),
             "report.csv": _csv(self.records()),
-            "differences.csv": _csv([record for rows in self.groups for record in _differences(rows)]),
-            "evaluations.csv": _csv([_further_record(one) for rows in self.groups for one in further_scores(rows)]),
+            "differences.csv": _csv(self._records(difference_records)),
+            "evaluations.csv": _csv(self._records(further_records)),
+            **{f"{name}.tex": latex_document([grid.table()], []) for name, grid in self.grids.items()},
         }
+        files = {name: text.encode(errors="replace") for name, text in texts.items()} | self._plots(formats)
         for name, content in files.items():
-            write_atomically(folder / name, content.encode(errors="replace"))
-        for stale in set(folder.glob("table[0-9]*_*.png")) - set(write_plots(self.groups, folder)):
-            if stale.stem.partition("_")[2] in (*AXES, "tasks_seen"):  # of an earlier report, whose tables differed
-                stale.unlink()
+            write_atomically(folder / name, content)
+        _remove_earlier(folder, files)
+        for settings in self._chosen_settings():
+            winner(settings).write(folder)
+
+    def _compact(self) -> list[Table]:
+        return [_in(name.rpartition("/")[0], grid.table()) for name, grid in self.grids.items()]
+
+    def _records(self, of: Callable[[Group], Iterator[dict[str, Any]]]) -> list[dict[str, Any]]:
+        named = any(study.name for study in self.studies)
+        return [
+            record | ({"study": study.name} if named else {})
+            for study in self.studies
+            for group in study.groups
+            for record in of(group)
+        ]
+
+    def _plots(self, formats: Sequence[str]) -> dict[str, bytes]:
+        if not formats:
+            return {}
+        from metasplit.analysis.plots import render  # Matplotlib is slow to import
+
+        drawn = {name: grid for name, grid in self.grids.items() if len(grid.rows) <= MOST_ROWS_DRAWN} | self.charts
+        return {
+            f"{name}.{suffix}": file for name, one in drawn.items() for suffix, file in render(one, formats).items()
+        }
+
+    def _chosen_settings(self) -> Iterator[Settings]:
+        """`results.json` alone does not say where the data is, so a run needs its `run.json` for this."""
+        for row in (row for study in self.studies for group in study.groups for row in group.rows):
+            folder = RunFolder(next(iter(row.chosen.runs.values())).path)
+            if len(row.trials) > 1 and "extended_from" not in row.fixed:
+                with contextlib.suppress(MetasplitError):
+                    yield build(Settings, folder.read(folder.description)["settings"])
 
 
-def make_report(root: Path, by: Collection[str] = ()) -> Report:
+def make_report(root: Path, by: Collection[str] = (), studies: bool | None = None) -> Report:
     runs, problems = collect(root)
     if not runs:
         raise MetasplitError(
@@ -90,115 +121,38 @@ def make_report(root: Path, by: Collection[str] = ()) -> Report:
     for key in by:
         if key not in known:
             raise MetasplitError(f"by has {key}, which is not a setting of these runs. They have: {', '.join(known)}.")
-    groups = tabulate(runs, by)
-    return Report(groups, [*problems, *notes(groups, runs)])
+    found = find_studies(root, runs, by, studies)
+    paged = [(study.name, pages(study)) for study in found]
+    grids, lines = {"split_effect": split_effect(paged)}, {}
+    for study, (_, own) in zip(found, paged, strict=True):
+        prefix = f"{study.name}/" * bool(study.name)
+        for number, page in enumerate(own, 1):
+            grids |= {f"{prefix}scores{number}": page.scores(), f"{prefix}differences{number}": page.differences()}
+        further = (grid for page in own for grid in page.further())
+        grids |= {f"{prefix}evaluations{number}": grid for number, grid in enumerate(further, 1)}
+        for number, group in enumerate(study.groups, 1):
+            for name, chart in charts(group.rows):
+                lines[f"{prefix}table{number}_{name}"] = chart
+                grids |= {f"{prefix}table{number}_{name}": chart.grid()} if name == "lam" else {}
+        problems += notes(study)
+    return Report(found, list(dict.fromkeys(problems)), {name: one for name, one in grids.items() if one.cells}, lines)
 
 
-def _cells(value: Estimate | None, rows: list[Row], sign: str = "") -> list[str]:
-    """The mean, and its intervals over episodes, seeds and both."""
-    style = ".2f" if "way" in rows[0].fixed else ".4g"
-    if value is None:
-        return ["not scored", "", "", ""]
-    return [
-        format(value.mean, f"{sign}z{style}"),
-        *("-" if half is None else f"± {half:{style}}" for half in value[1:]),
-    ]
-
-
-def _score_table(rows: list[Row]) -> Table:
-    keys = [key for key in differing_keys([t.settings for row in rows for t in row.trials]) if key not in IN_THE_NAME]
-    header = [
-        "method",
-        *keys,
-        "trials",
-        "seeds",
-        "val",
-        "test",
-        "over episodes",
-        "over seeds",
-        *DIAGNOSTICS.values(),
-        "published",
-    ]
-    lines = []
-    for row in rows:
-        trial = row.chosen
-        lines.append(
-            [
-                arm(row.fixed),
-                *(shown(trial.settings.get(key, "-")) for key in keys),
-                str(len(row.trials)),
-                str(len(trial.seeds("test") or trial.runs)),
-                _cells(trial.estimate("val"), rows)[0],
-                *_cells(trial.estimate("test"), rows)[:3],
-                *("-" if value is None else f"{value:.2f}" for value in _diagnostics(row).values()),
-                published(trial.results) or "-",
-            ]
-        )
-    return Table(title(rows), header, lines)
-
-
-def _diagnostics(row: Row) -> dict[str, float | None]:
-    by_seed = {key: [run.results["diagnostics"][key] for run in row.chosen.runs.values()] for key in DIAGNOSTICS}
-    return {key: None if None in values else statistics.fmean(values) for key, values in by_seed.items()}
-
-
-def _differences(rows: list[Row]) -> Iterator[dict[str, Any]]:
-    for first, second in itertools.combinations(rows, 2):
-        if comparable(first, second) and (paired := difference(first.chosen, second.chosen)):
-            (value, seeds), names = paired, (label(first, rows), label(second, rows))
-            winner = "first" if (value.mean > 0) == ("way" in first.fixed) else "second"
-            verdicts = {None: "none from one seed", False: "within the interval", True: f"{winner} is better"}
-            protocol = {key: first.fixed.get(key) for key in PROTOCOL}
-            yield protocol | {
-                "first": names[0],
-                "second": names[1],
-                "seeds": seeds,
-                **value._asdict(),
-                "verdict": verdicts[value.excludes_zero],
-            }
-
-
-def _difference_table(rows: list[Row], differences: list[dict[str, Any]]) -> Table:
-    lines = [
-        [
-            d["first"],
-            d["second"],
-            str(d["seeds"]),
-            *_cells(Estimate(*(d[name] for name in Estimate._fields)), rows, "+"),
-            d["verdict"],
-        ]
-        for d in differences
-    ]
-    return Table(
-        f"Paired differences: {title(rows)}",
-        ["first", "second", "seeds", "first - second", "over episodes", "over seeds", "over both", "verdict"],
-        lines,
-    )
-
-
-def _further_table(rows: list[Row], scores: list[FurtherScore]) -> Table:
-    lines = [[*(shown(cell or "-") for cell in one[:-1]), *_cells(one.score, rows)[:3]] for one in scores]
-    header = [name.replace("_", " ") for name in FurtherScore._fields]
-    return Table(f"Scores from evaluate: the runs of {title(rows)}", [*header, "over episodes", "over seeds"], lines)
-
-
-def _further_record(one: FurtherScore) -> dict[str, Any]:
-    mean, over_episodes, over_seeds, _ = one.score
-    return one._asdict() | {"score": mean, "ci95_episodes": over_episodes, "ci95_seeds": over_seeds}
-
-
-def _score_record(row: Row) -> dict[str, Any]:
-    record = {
-        "method": arm(row.fixed),
-        "trials": len(row.trials),
-        "seeds": len(row.chosen.seeds("test") or row.chosen.runs),
-    }
-    for split in ("val", "test"):
-        value = row.chosen.estimate(split) or (None,) * 4
-        record |= dict(zip((split, f"{split}_ci95_episodes", f"{split}_ci95_seeds"), value[:3], strict=True))
-    return record | _diagnostics(row) | {"published": published(row.chosen.results)} | row.chosen.settings
+def _in(study: str, table: Table) -> Table:
+    return replace(table, title=f"[{study}] {table.title}") if study else table
 
 
 def _csv(records: list[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(key for record in records for key in record))
     return csv_text([columns, *([record.get(key) for key in columns] for record in records)])
+
+
+def _remove_earlier(folder: Path, written: Collection[str]) -> None:
+    """What an earlier report wrote and this one has not would pass for current. The first release kept no list."""
+    earlier = [path.name for axis in AXES for path in folder.glob(f"table[0-9]*_{axis}.png")]
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        earlier += map(str, json.loads((folder / WRITTEN).read_bytes())["files"])
+    for name in map(PurePosixPath, set(earlier) - set(written)):
+        if not name.is_absolute() and ".." not in name.parts:
+            (folder / name).unlink(missing_ok=True)
+    write_atomically(folder / WRITTEN, json.dumps({"format_version": 1, "files": sorted(written)}).encode())

@@ -1,5 +1,6 @@
 """Finds the runs under a folder, and what went wrong with those that have no result."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
-from metasplit.runs.folder import folders_under
+from metasplit.runs.folder import RunFolder, folders_under
 
 
 class Evaluation(NamedTuple):
@@ -21,15 +22,24 @@ class Evaluation(NamedTuple):
     scores: np.ndarray
 
 
+class Score(NamedTuple):
+    """The accuracy in percent or, without classes, the loss."""
+
+    mean: float
+    ci95: float | None
+    episodes: np.ndarray | None
+    """None where only `results.json` was kept."""
+
+
 @dataclass(frozen=True)
 class FinishedRun:
     path: Path
     results: dict[str, Any]
-    scores: dict[str, np.ndarray]
-    """Per episode, for "val" and perhaps "test": the accuracy in percent or, without classes, the loss."""
+    scores: dict[str, Score]
+    """For "val" and perhaps "test"."""
     evaluations: list[Evaluation]
 
-    @property
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         run = self.results["identity"]
         if "way" in run:  # a model without batch statistics is inductive, whatever was asked for
@@ -51,11 +61,11 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
     problems: list[str] = []
     failed_runs: list[Failure] = []
     failed_jobs: list[Failure] = []
-    for folder, files in sorted(folders_under(root)):
+    for folder, files in sorted(folders_under(root, each_run_once=False)):
         name = folder.relative_to(root) if folder != root else root.name
         if "results.json" in files:
             try:
-                finished.append(_load(folder, problems))
+                finished.append(_load(RunFolder(folder), problems))
             except MetasplitError as error:
                 problems.append(f"unreadable: {error}")
             except (KeyError, TypeError, ValueError) as error:
@@ -79,14 +89,22 @@ def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:
     ]
 
 
-def _load(folder: Path, problems: list[str]) -> FinishedRun:
-    results, episodes = (
-        read_versioned_json(folder / name, RUN_FORMAT_VERSION) for name in ("results.json", "episodes.json")
-    )
-    scores = {split: _scores(results[split], episodes[split]) for split in ("val", "test") if results[split]}
-    if not isinstance(results["identity"], dict):
-        raise TypeError("it has no settings")
-    return FinishedRun(folder, results, scores, list(_evaluations(folder, results["best_step"], problems)))
+def _load(folder: RunFolder, problems: list[str]) -> FinishedRun:
+    results = folder.read(folder.results)
+    splits = ["val", "test"] if results["test"] else ["val"]
+    episodes = {}
+    if folder.episodes.exists():
+        try:
+            stored = folder.read(folder.episodes)
+            episodes = {split: _scores(results[split], stored[split]) for split in splits}
+        except MetasplitError as error:
+            problems.append(f"unreadable: {error}")
+    scores = {}
+    for split in splits:
+        summary = results[split]
+        mean, ci95, unit = ("loss", "loss_ci95", 1) if summary["accuracy"] is None else ("accuracy", "ci95", 100)
+        scores[split] = Score(unit * float(summary[mean]), summary[ci95] and unit * summary[ci95], episodes.get(split))
+    return FinishedRun(folder.path, results, scores, list(_evaluations(folder.path, results["best_step"], problems)))
 
 
 def _evaluations(folder: Path, best_step: int, problems: list[str]) -> Iterator[Evaluation]:

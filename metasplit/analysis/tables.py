@@ -1,4 +1,4 @@
-"""A table of text, for the terminal, Markdown, LaTeX and a notebook."""
+"""A table of text, for the terminal, Markdown and a notebook."""
 
 import html
 import re
@@ -6,12 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
-
-LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "[": "{[}", "]": "{]}"},
-}
 
 
 @dataclass(frozen=True)
@@ -26,10 +20,6 @@ class Table:
     def markdown(self) -> str:
         return f"**{markdown_text(self.title)}**\n\n{self._in('github', markdown_text)}"
 
-    def latex(self) -> str:
-        caption = rf"\caption{{{latex_text(self.title)}}}"
-        return "\n".join([r"\begin{table}", caption, self._in("latex_raw", latex_text), r"\end{table}"])
-
     def html(self) -> str:
         return f"<p><b>{html.escape(self.title)}</b></p>\n{self._in('html')}"
 
@@ -41,7 +31,3 @@ class Table:
 
 def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
-
-
-def latex_text(text: str) -> str:
-    return "".join(LATEX.get(character, character) for character in text)

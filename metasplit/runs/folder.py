@@ -75,13 +75,14 @@ class RunFolder:
         return Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
 
 
-def folders_under(root: Path) -> Iterator[tuple[Path, list[str]]]:
+def folders_under(root: Path, each_run_once: bool = True) -> Iterator[tuple[Path, list[str]]]:
     """Each folder once, with its files. Links are followed, since they are how people gather runs."""
     seen = set()
     for folder, children, files in os.walk(root, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             children.clear()
-            continue
+            if each_run_once or "results.json" not in files:
+                continue
         seen.add(real)
         children.sort()
         yield Path(folder), sorted(files)

@@ -38,7 +38,7 @@ def test_a_folder_of_runs_is_scored_at_each_way_and_shot_and_reported(tiny, cli)
     scores = {(file["way"], file["shot"]): file["test"] for file in files}
     assert scores.keys() == {(2, 1), (2, 5), (3, 1), (3, 5)} and scores[3, 5] == runs[1].results["test"]
     mean = sum(metasplit.evaluate(run, way=2, shot=1)["test"]["accuracy"] for run in runs) / 2
-    assert f"{100 * mean:.2f}" in cli("report").split("Scores from evaluate")[1].splitlines()[3]
+    assert f"{100 * mean:.2f}" in str(metasplit.report()).split("Scores from evaluate")[1].splitlines()[3]
 
 
 def test_output_takes_the_scores_and_the_run_gets_none(tiny, cli):
@@ -84,7 +84,7 @@ def test_an_unfinished_run_is_scored_and_predicts_and_says_what_it_is(tiny, cli,
     assert "is unfinished. These are its weights from step 2 of 4" in caplog.text
     assert "unfinished, step 2" in cli("evaluate", f"run={unfinished}")
     metasplit.train(**tiny | {"eval.every": 2})
-    assert "Scores from evaluate" not in cli("report")  # they may be of other weights than its final ones
+    assert "Scores from evaluate" not in str(metasplit.report())  # they may be of other weights than its final ones
 
 
 @pytest.mark.parametrize(

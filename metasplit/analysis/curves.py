@@ -1,0 +1,127 @@
+"""Scores against the split ratio, λ, the pool of training tasks, and tasks seen."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from metasplit.analysis.comparisons import conditions, has_split
+from metasplit.analysis.grids import Cell, Grid
+from metasplit.analysis.grouping import Keys, Row, Trial, group, tasks_seen
+from metasplit.analysis.labels import Name, data_name, metric, short_name, shown, task, telling_keys
+from metasplit.intervals import half_width
+
+MOST_CURVES = 10
+
+
+class Axis(NamedTuple):
+    label: str
+    keys: tuple[str, ...]
+    value: Callable[[Keys], float]
+    log: bool
+    split: str
+
+
+AXES = {
+    "split_ratio": Axis("split ratio n1/n", ("n1", "n2"), lambda s: s["n1"] / (s["n1"] + s["n2"]), False, "test"),
+    # λ is tuned, so its curve shows validation: nobody should pick it from test scores.
+    "lam": Axis("λ", ("lam",), lambda s: s["lam"], True, "val"),
+    "train_tasks": Axis(
+        "distinct training tasks",
+        ("train_tasks",),
+        lambda s: min(s["train_tasks"] or math.inf, tasks_seen(s)),
+        True,
+        "test",
+    ),
+    "tasks_seen": Axis("training tasks seen", (), tasks_seen, False, "val"),
+}
+
+
+class Curve(NamedTuple):
+    settings: Keys
+    points: dict[float, Cell]
+    merit: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    axis: Axis
+    quantity: str
+    subject: str
+    curves: dict[Name, dict[float, Cell]]
+    levels: dict[Name, Cell]
+    """What the curves are to be compared with."""
+
+    def cells(self) -> list[Cell]:
+        return [*(cell for points in self.curves.values() for cell in points.values()), *self.levels.values()]
+
+    def grid(self) -> Grid:
+        values = sorted({x for points in self.curves.values() for x in points})
+        cells = {(shown(x), str(name)): own[x] for x in values for name, own in self.curves.items() if x in own}
+        return Grid(self.quantity, self.subject, self.axis.keys[0], cells, list(map(str, self.curves)))
+
+
+def charts(rows: list[Row]) -> Iterator[tuple[str, Chart]]:
+    trained, first = [row for row in rows if row.fixed["steps"]], rows[0].fixed
+    for name, axis in AXES.items():
+        curves = list(_sweeps(trained, axis)) if axis.keys else [_history(row) for row in trained]
+        if not curves:
+            continue
+        levels = [(row, cell) for row in _comparators(rows, axis) if (cell := _cell(row.chosen, axis.split))]
+        subject = f"{data_name(rows[0])}, {task(first)}"
+        if max(len(curves), len(levels)) > MOST_CURVES:
+            subject += f"; the {MOST_CURVES} best on validation"
+            curves = sorted(curves, key=lambda curve: -curve.merit)[:MOST_CURVES]
+            levels = sorted(levels, key=lambda level: -level[0].chosen.merit())[:MOST_CURVES]
+        keys = telling_keys([[curve.settings for curve in curves] + [row.fixed for row, _ in levels]])
+        named = {short_name(curve.settings, keys): curve.points for curve in curves}
+        quantity = f"{'validation' if axis.split == 'val' else 'test'} {metric(first)}"
+        yield name, Chart(axis, quantity, subject, named, {short_name(row.fixed, keys): cell for row, cell in levels})
+
+
+def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
+    """A curve for each set of rows that differ along this axis alone."""
+
+    def others(settings: Keys) -> Keys:
+        return {key: value for key, value in settings.items() if key not in axis.keys}
+
+    for same in group(rows, lambda row: others(row.fixed)):
+        if axis.split == "val":  # of the trials that differ in this alone, the set that validation prefers
+            candidates = group((trial for row in same for trial in row.trials), lambda trial: others(trial.settings))
+        else:
+            candidates = [[row.chosen for row in same]]
+        curves = []
+        for trials in candidates:
+            points = {axis.value(trial.settings): cell for trial in trials if (cell := _cell(trial, axis.split))}
+            if len(points) > 1:
+                curves.append(Curve(others(same[0].fixed), dict(sorted(points.items())), max(map(Trial.merit, trials))))
+        if curves:
+            yield max(curves, key=lambda curve: curve.merit)
+
+
+def _history(row: Row) -> Curve:
+    trial = row.chosen
+    mean, ci95, unit = ("accuracy", "ci95", 100) if "way" in row.fixed else ("loss", "loss_ci95", 1)
+    seeds = [{entry["step"]: entry for entry in run.results["val_history"]} for run in trial.runs.values()]
+    points = {}
+    for step in sorted(set(seeds[0]).intersection(*seeds)):
+        values, own = unit * np.array([seed[step][mean] for seed in seeds]), seeds[0][step].get(ci95)
+        spread = half_width(values) if len(seeds) > 1 else own and unit * own
+        points[step * row.fixed["meta_batch"]] = Cell(float(values.mean()), spread, len(seeds))
+    return Curve(row.fixed, points, trial.merit())
+
+
+def _comparators(rows: list[Row], axis: Axis) -> list[Row]:
+    """The networks that saw no episode and, beside the split ratios, the methods without a split at the same budget."""
+    beside = [row for row in rows if row.fixed["steps"] and axis is AXES["split_ratio"]]
+    whole = [
+        row for same in group(beside, conditions) if any(map(has_split, same)) for row in same if not has_split(row)
+    ]
+    return [row for row in rows if not row.fixed["steps"]] + whole
+
+
+def _cell(trial: Trial, split: str) -> Cell | None:
+    score = trial.estimate(split)
+    return score and Cell.of(score, len(trial.seeds(split)))

@@ -1,0 +1,172 @@
+"""The compact tables, their LaTeX and their plots."""
+
+import itertools
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from matplotlib.collections import LineCollection, PolyCollection
+
+import metasplit
+from metasplit.analysis import comparisons, labels
+from metasplit.analysis.plots import draw, render
+from tests.analysis.conftest import records
+
+ARMS = {
+    "train-val": {},
+    "train-train": {"method__name": "train-train", "method__split": "whole", "n1": 18, "n2": 18},
+}
+NAMES = ["λ-prox Λ", "naïve_Ω & 100% $x^2$ #1", "原型网络", "прототип", "🙂", "e\u0301ą\x07", "[a]*\\{", "W" * 70]
+
+
+@pytest.fixture
+def arms(fake):
+    """train-val leads by 3, 4 and 5 points, on seeds that differ by far more."""
+
+    def write(study="", shift=0.0, **settings):
+        for (name, arm), seed in itertools.product(ARMS.items(), range(3)):
+            score = 0.4 + shift + 0.1 * seed + (0.03 + 0.01 * seed) * (name == "train-val")
+            fake(score, score, study=study, seed=seed, **arm | settings)
+
+    return write
+
+
+def lines(name, **keywords):
+    table = metasplit.report(**keywords).grids[name].table()
+    return [list(table.header), *table.rows]
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_methods_by_shot_and_their_paired_differences_over_seeds(arms, report, bare):
+    arms(shot=5)
+    arms(shot=1, shift=-0.2, lam=7.0)
+    for path in Path("runs").glob("*/episodes.json") if bare else []:
+        path.unlink()
+    # t(2) = 4.303, and the seeds' deviations are 10, 11 and 1.
+    assert lines("scores1") == [
+        ["method", "3-way 1-shot", "3-way 5-shot"],
+        ["train-train", "30.00 ± 24.84", "50.00 ± 24.84"],
+        ["train-val", "34.00 ± 27.33", "54.00 ± 27.33"],
+    ]
+    assert lines("differences1")[1:] == [["train-val - train-train", "+4.00 ± 2.48†", "+4.00 ± 2.48†"]]
+    assert ("no episodes.json: 12 runs" in report()) == bare
+    assert records("differences.csv")[0]["verdict"] == "second is better" + " on these episodes" * bare
+
+
+def test_one_seed_and_unequal_budgets_are_marked(arms, fake):
+    arms()
+    fake(0.5, 0.5, method__name="longer", steps=40)
+    table = metasplit.report().grids["scores1"].table()
+    assert table.rows[0] == ["longer", "50.00 ± 1.34*"]
+    assert "over 3 seeds; * has one seed, over episodes" in table.title and "also differ in steps" in table.title
+
+
+def test_studies_in_subfolders_get_tables_and_plots_of_their_own(arms, fake, report):
+    arms("arms/five", shot=5)
+    arms("arms/one", shot=1)
+    for lam, shift in ((0.01, 0.0), (1.0, 0.2)):
+        arms("lam", shift, lam=lam)
+    for pool in (4, None, 2):
+        arms("pool", train_tasks=pool)
+    arms("pretraining")
+    arms("pretraining", 0.1, pretrain__epochs=10.0, pretrain__lr=0.005, pretrain__augment="shift")
+    made = metasplit.report()
+    assert [study.name for study in made.studies] == ["arms", "lam", "pool", "pretraining"]
+    assert lines("arms/scores1")[1][1:] == ["50.00 ± 24.84"] * 2  # the better λ of another study stays there
+    assert [line[:2] for line in lines("lam/table1_lam")] == [
+        ["lam", "train-train"],
+        ["0.01", "50.00 ± 24.84"],
+        ["1", "70.00 ± 24.84"],
+    ]
+    assert [line[0] for line in lines("pool/scores1")[1:]] == ["2 tasks", "4 tasks", "every task new"]
+    assert ["train-val: pre-trained for 10 epochs - from scratch", "+10.00 ± 0.00†"] in lines(
+        "pretraining/differences1"
+    )
+    effect = lines("split_effect")
+    assert effect[0][1:] == ["train-val - train-train"] and [line[1] for line in effect[1:]] == ["+4.00 ± 2.48†"] * 8
+    assert [list(map(str, made.charts[name].curves)) for name in ("lam/table1_lam", "pool/table1_train_tasks")] == [
+        ["train-train", "train-val"]
+    ] * 2
+    report()
+    assert {record["study"] for record in records()} == {"arms", "lam", "pool", "pretraining"}
+    assert Path("runs/report/pool/scores1.tex").is_file()
+    Path("runs/report/mine.tex").touch()
+    report("studies=false")
+    assert not Path("runs/report/pool/scores1.tex").exists() and Path("runs/report/mine.tex").exists()
+
+
+@pytest.mark.parametrize("key", ["seed", "lam", "method__name"])
+def test_subfolders_that_share_out_one_study_are_pooled(fake, key):
+    for seed, lam, name in itertools.product((0, 1), (0.1, 1.0), "ab"):
+        settings = {"seed": seed, "lam": lam, "method__name": name}
+        fake(0.5, 0.5, study=str(settings[key]), **settings)
+    assert [(record["trials"], record["seeds"]) for record in metasplit.report().records()] == [(2, 2)] * 2
+
+
+def test_the_ridge_head_and_pre_training_alone_are_rows_of_their_own(fake):
+    fake(0.5, 0.5)
+    fake(0.6, 0.6, inner__optimizer="ridge")
+    fake(0.7, 0.7, method__name="baseline", steps=0, pretrain__epochs=1.0)
+    assert [line[0] for line in lines("scores1")[1:]] == ["baseline", "train-val", "train-val, ridge head"]
+
+
+def test_every_line_and_comparator_has_an_interval_and_a_short_name(arms, fake):
+    arms()
+    for seed in range(3):
+        fake(0.5, 0.5 + seed / 50, seed=seed, n1=3, n2=15)
+    fake(0.3, 0.3, steps=0)
+    made = metasplit.report()
+    ratios, history = (draw(made.charts[f"table1_{name}"]) for name in ("split_ratio", "tasks_seen"))
+    assert [text.get_text() for text in ratios.legends[0].texts] == ["train-val", "untrained", "train-train"]
+    (bars,) = (one for one in ratios.axes[0].collections if isinstance(one, LineCollection))
+    assert [(top - bottom) / 2 for (_, bottom), (_, top) in bars.get_segments()] == pytest.approx([4.97, 27.33], 0.01)
+    assert [band.get_height() / 2 for band in ratios.axes[0].patches] == pytest.approx([1.16, 24.84], 0.01)
+    assert sum(isinstance(one, PolyCollection) for one in history.axes[0].collections) == 3
+
+
+def test_plots_come_in_three_formats_whatever_the_name_and_repeat_exactly(fake, cli):
+    fake(0.5, 0.5, method__name="$\\bad{ 原 λ$")
+    cli("report")
+    for suffix, start in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<?xml")):
+        assert Path(f"runs/report/scores1.{suffix}").read_bytes().startswith(start)
+    again = render(metasplit.report().charts["table1_tasks_seen"], ["png", "pdf", "svg"])
+    assert all(Path(f"runs/report/table1_tasks_seen.{suffix}").read_bytes() == file for suffix, file in again.items())
+
+
+def test_any_name_stays_distinct_in_plain_ascii_latex(fake, report):
+    for name in NAMES:
+        fake(0.5, 0.5, method__name=name)
+    report()
+    text = Path("runs/report/scores1.tex").read_text(encoding="ascii")
+    assert r"$\lambda$-prox $\Lambda$" in text and "U+539F" in text
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs TeX")
+def test_the_latex_compiles_without_packages_and_fits_the_page(fake, report):
+    for name, way, shot, seed in itertools.product([*NAMES, "train-train-implicit"], (5, 10, 20), (1, 5), (0, 1)):
+        fake(0.5, 0.3 + seed * len(name) / 200, method__name=name, way=way, shot=shot, seed=seed)
+    fake(0.5, 0.5, {"warnings": ["x_" * 90]})
+    report()
+    Path("paper.tex").write_text(r"\documentclass{article}\begin{document}\input{runs/report/report}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, stdin=subprocess.DEVNULL)
+    log = Path("paper.log").read_text(errors="replace")
+    assert done.returncode == 0, log[-2000:]
+    assert not [line for line in log.splitlines() if any(w in line for w in ("Overfull", "too large", "Missing char"))]
+
+
+def test_the_work_grows_in_step_with_the_rows(fake, monkeypatch):
+    work, differing_keys = [], labels.differing_keys
+    for module in (labels, comparisons):
+        monkeypatch.setattr(module, "differing_keys", lambda rows: work.append(len(rows)) or differing_keys(rows))
+    totals = []
+    for start, stop in ((0, 20), (20, 80)):
+        for number in range(start, stop):
+            fake(0.5 + number / 1000, 0.9 - number / 1000, method__name=f"m{number:02}")
+        work.clear()
+        made = metasplit.report()
+        made.write("report", formats=[])
+        totals.append(sum(work))
+    assert totals[1] < 4.5 * totals[0]
+    assert {one.second.fixed["method.name"] for one in made.studies[0].groups[0].comparisons} == {"m79"}
+    assert len(made.charts["table1_tasks_seen"].curves) == 10

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from metasplit.config.composition import compose
 from metasplit.learn2learn import TasksetEpisodes
+from metasplit.paths import user_path
 from metasplit.runs.folder import RunFolder
 from metasplit.scoring.adaptation import adapted_module
 from metasplit.scoring.prediction import Prediction, classify
@@ -52,7 +53,7 @@ def train(*, episodes: TasksetEpisodes | None = None, **settings: Any) -> Run:
 
 def load_run(path: str | Path, *, unfinished: bool = False) -> Run:
     """An `unfinished` run, where that is allowed, has its best weights so far but no results."""
-    folder = RunFolder(path)
+    folder = RunFolder(user_path("run", path))
     folder.load_best("run", unfinished)
     return Run(folder.path)
 
@@ -69,12 +70,14 @@ def evaluate(
 
     A folder of runs, or a list for `way` or `shot`, gives a list of such dicts.
     """
-    return rescore(Path(run).expanduser(), split, settings, episodes, Path(output).expanduser() if output else None)
+    return rescore(user_path("run", run), split, settings, episodes, user_path("output", output) if output else None)
 
 
 def predict(run: Run | str | Path, support: str | Path, query: str | Path, **settings: Any) -> list[Prediction]:
     """Adapts on `support`, which has a folder of images for each class, and labels each image in `query`."""
-    return classify(RunFolder(Path(run)), Path(support).expanduser(), Path(query).expanduser(), settings)
+    return classify(
+        RunFolder(user_path("run", run)), user_path("support", support), user_path("query", query), settings
+    )
 
 
 def report(
@@ -83,7 +86,7 @@ def report(
     """The tables of the runs under a folder, which print and show in a notebook. Only `output` writes files."""
     from metasplit.analysis.report import make_report  # Matplotlib is slow to import
 
-    made = make_report(Path(runs).expanduser(), by.split(",") if isinstance(by, str) else by)
+    made = make_report(user_path("runs", runs), by.split(",") if isinstance(by, str) else by)
     if output is not None:
-        made.write(output)
+        made.write(user_path("output", output))
     return made

@@ -4,19 +4,14 @@ import contextlib
 import csv
 import io
 import json
-import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from metasplit.errors import MetasplitError
 
 RUN_FORMAT_VERSION = 1  # of a run's JSON files and checkpoints
-
-logger = logging.getLogger(__name__)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -79,21 +74,3 @@ def refuse_inside(key: str, path: str | Path, folder: str | Path | None) -> None
         raise MetasplitError(
             f"{key}={path} lies inside your data at {folder}, which is never written to. Set {key} elsewhere."
         )
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Waits for any other process that holds `path`. A lock ends with its process, however that dies."""
-    lock = FileLock(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout:
-        logger.info("Waiting for another job that holds %s", path)
-        lock.acquire()
-    except OSError as error:
-        raise unwritable(path.parent, error) from error
-    try:
-        yield
-    finally:
-        lock.release()

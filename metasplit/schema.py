@@ -8,6 +8,8 @@ import functools
 import math
 import operator
 import os
+import reprlib
+import sys
 import types
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -39,6 +41,8 @@ NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlevel = 100, 2
 _hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 
@@ -143,7 +147,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     """A copy of `base` with `changes`, whose keys may be nested or dotted."""
     merged = dict(base)
     for key, value in changes.items():
-        name, _, rest = key.partition(".")
+        name, _, rest = str(key).partition(".")
         change = {rest: value} if rest else value
         earlier = merged.get(name)
         merged[name] = (
@@ -160,7 +164,7 @@ def _checked(key: str, value: Any, hint: Any) -> Any:
     try:
         return _converted(value, hint)
     except ValueError:
-        raise MetasplitError(f"{key} must be {_describe(hint)}, not {value!r}.") from None
+        raise MetasplitError(f"{key} must be {_describe(hint)}, not {_BRIEF.repr(value)}.") from None
 
 
 def _converted(value: Any, hint: Any) -> Any:
@@ -181,7 +185,7 @@ def _converted(value: Any, hint: Any) -> Any:
     elif origin is tuple and value is not None:
         return tuple(_converted(item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value]))
     elif hint in (int, float):
-        if type(value) in (int, float) and math.isfinite(value) and (hint is float or value == int(value)):
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max and (hint is float or value == int(value)):
             return hint(value)
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -18,6 +18,7 @@ from metasplit.benchmark.contenders import OURS
 from metasplit.benchmark.floor import peak_multiply_adds
 from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
+from metasplit.config.limits import check_limits, check_memory
 from metasplit.config.settings import Settings
 from metasplit.config.setup import set_up
 from metasplit.data.image_episodes import ImageEpisodes
@@ -95,7 +96,10 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
         "cg": {"steps": options.cg_steps, "damping": 100},  # positive definite, since torchopt has no fallback
         "eval": {"inner_steps": options.inner_steps},
     }
-    return build(Settings, values | {key: getattr(options, key) for key in ("device", "precision", "compute")})
+    settings = build(Settings, values | {key: getattr(options, key) for key in ("device", "precision", "compute")})
+    check_limits(settings)
+    check_memory(settings, resolve_device(options.device), training=True)
+    return settings
 
 
 def _workloads(settings: Settings, folder: Path) -> dict[str, Workload]:

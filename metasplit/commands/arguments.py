@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import yaml
 
 from metasplit.errors import MetasplitError
+from metasplit.paths import user_path
 from metasplit.schema import build, flatten
 
 PATH_KEYS = (
@@ -36,6 +37,8 @@ def parse(arguments: Sequence[str], usage: str | None) -> dict[str, Any]:
         if not equals or key.startswith("-"):
             raise MetasplitError(f"{argument!r} is not key=value. `--help` lists the settings.")
         values[key] = _value(key, text)
+        if key in PATH_KEYS and values[key]:
+            user_path(key, values[key])
     return values
 
 
@@ -68,6 +71,6 @@ def _value(key: str, text: str) -> Any:
     for read in (int, float, yaml.safe_load):
         try:
             return read(text)
-        except (ValueError, yaml.YAMLError):
+        except (ValueError, RecursionError, yaml.YAMLError):
             continue
     return text

@@ -1,22 +1,38 @@
 """Smooths the edges of Hydra's command line: paths that it refuses, lists that it misreads, and its errors."""
 
+import argparse
+import contextlib
+import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from metasplit.commands.arguments import PATH_KEYS, is_quoted
+from metasplit.config.composition import GROUPS, options, recipes
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
+from metasplit.training.extension import CHOICES
 
 NEVER_TUNED = (
     *("seed", "method", "column", "data", "data.root", "data.n", "way", "shot"),
     *("eval.seed", "eval.queries", "eval.val_way", "eval.val_episodes", "eval.batch_norm"),
 )
+
+
+@contextlib.contextmanager
+def lazy_help_allowed() -> Iterator[None]:
+    """From Python 3.14 argparse insists that a help text is a string, and one of Hydra 1.3's is not."""
+    parser: Any = argparse.ArgumentParser
+    parser._check_help = lambda *_: None  # it only hides the method of the base class
+    try:
+        yield
+    finally:
+        del parser._check_help
 
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:
@@ -26,11 +42,29 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
     for argument in arguments:
         key, _, text = argument.partition("=")
         if key in PATH_KEYS and text not in ("", "null") and not is_quoted(text):
-            parts = text.split(",") if sweep and not Path(text).exists() else [text]
+            parts = text.split(",") if sweep and not os.path.exists(text) else [text]
             argument = f"{key}=" + ",".join(QuotedString(part, Quote.single).with_quotes() for part in parts)
         # A module's and a method's arguments are the user's own, so they need no "+".
         quoted.append("++" + argument if key.startswith(("model.args.", "method.args.")) else argument)
     return quoted
+
+
+def refuse_what_hydra_trips_on(arguments: Sequence[str]) -> None:
+    for argument in arguments:
+        if not re.match(r"[+~]*[\w.]+=", argument):
+            continue
+        try:
+            override = OverridesParser.create().parse_override(argument)
+        except (ValueError, RecursionError):
+            raise MetasplitError(f"Cannot read {argument!r}: its value is too long.") from None
+        group = override.key_or_group
+        if group in (*GROUPS, *CHOICES):
+            swept = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
+            for value in (item for each in swept for item in (each if isinstance(each, list) else [each])):
+                if isinstance(value, int | float | list):
+                    known = options(group) or list(recipes())
+                    remedy = "It can only be null" if group == "tuned" else f"Choose from {', '.join(known)}"
+                    raise MetasplitError(f"There is no {group}={value}. {remedy}.")
 
 
 def refuse_lists_in_a_search(arguments: Sequence[str]) -> None:

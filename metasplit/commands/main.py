@@ -1,6 +1,7 @@
 """`metasplit <command>`, which the files in `scripts/` also call."""
 
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    show_progress_messages()
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     usage = "usage: metasplit <command> [key=value ...]\n" + "".join(
         f"\n  {c:<17}{text}" for c, text in COMMANDS.items()
@@ -29,12 +31,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     if name.replace("-", "_") not in COMMANDS:
         sys.exit(f"error: There is no command {name!r}.\n{usage}")
-    show_progress_messages()
     try:
         importlib.import_module(f"metasplit.commands.{name.replace('-', '_')}").main(rest)
     except MetasplitError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {_shortened(error)}")
     except OSError as error:
-        sys.exit(f"error: {error}. Check the path, its permissions and the free space.")
+        sys.exit(f"error: {_shortened(error)}. Check the path, its permissions and the free space.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        sys.exit("error: Memory ran out. Lower data.size, way, shot, the model's size, inner.steps or compute.workers.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _shortened(error: Exception) -> str:
+    """Messages repeat what was typed, and that can be a whole pasted file."""
+    return re.sub(r"\S{400,}", lambda word: f"{word[0][:100]}...{word[0][-100:]}", str(error))

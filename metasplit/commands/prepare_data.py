@@ -4,13 +4,13 @@ Converts a data set to a store under data.cache, says what layout it found and w
 a contact sheet. `train` prepares data by itself, but never downloads.
 NAME is mini-imagenet, tiered-imagenet, omniglot, cifar-fs, folder or glyphs."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from metasplit.commands.arguments import parse
 from metasplit.config.composition import compose
+from metasplit.config.limits import check_limits
 from metasplit.data.download import download
 from metasplit.data.preparation import download_folder, open_store
 from metasplit.data.summary import save_contact_sheet, summarise
@@ -20,7 +20,9 @@ from metasplit.errors import MetasplitError
 def main(arguments: Sequence[str]) -> None:
     values = parse(arguments, __doc__)
     wanted, mirror = values.pop("download", False), values.pop("mirror", None)
-    data = compose(values).data
+    settings = compose(values)
+    check_limits(settings)
+    data = settings.data
     if not isinstance(wanted, bool):
         raise MetasplitError(f"download must be true or false, not {wanted!r}.")
     if wanted:
@@ -31,6 +33,4 @@ def main(arguments: Sequence[str]) -> None:
     store = open_store(data, look_again=True)
     sheet = Path(data.cache).expanduser() / f"{data.name}-{store.fingerprint}.png"
     save_contact_sheet(store, sheet)
-    text = f"{summarise(data.name, store)}\nstore: {store.folder}\ncontact sheet: {sheet}"
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))  # a file's name need not be text
+    print(f"{summarise(data.name, store)}\nstore: {store.folder}\ncontact sheet: {sheet}")

@@ -19,7 +19,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from metasplit.api import Run
-from metasplit.commands.hydra_arguments import explain, quote_paths, refuse_lists_in_a_search
+from metasplit.commands.hydra_arguments import (
+    explain,
+    lazy_help_allowed,
+    quote_paths,
+    refuse_lists_in_a_search,
+    refuse_what_hydra_trips_on,
+)
 from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
@@ -27,6 +33,7 @@ from metasplit.config.composition import CONFIGS, GROUPS
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
+from metasplit.paths import user_path
 from metasplit.schema import build, flatten
 from metasplit.scoring.evaluation import format_score
 from metasplit.training.extension import CHOICES, extended_settings
@@ -40,8 +47,10 @@ def main(arguments: Sequence[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
     sys.argv = [sys.argv[0], *quote_paths(arguments)]
     try:
+        refuse_what_hydra_trips_on(sys.argv[1:])
         refuse_lists_in_a_search(arguments)
-        hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
+        with lazy_help_allowed():
+            hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except JobFailed as error:
         raise MetasplitError(f"Not every job of the sweep succeeded. The causes are in {error}") from None
     except (HydraException, OmegaConfBaseException) as error:
@@ -114,5 +123,6 @@ def _train(settings: Settings) -> float:
 
 def _outside(out: str, root: str | None) -> str:
     """Hydra writes its record of a sweep before any job can check where."""
-    refuse_inside("out", out, root)
-    return str(Path(out).expanduser())
+    folder = user_path("out", out)
+    refuse_inside("out", out, root and user_path("data.root", root))
+    return str(folder)

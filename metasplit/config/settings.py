@@ -101,7 +101,9 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+        if self.device.startswith("mps"):
+            raise MetasplitError("device=mps is not supported. On a Mac, set device=cpu.")
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise MetasplitError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
         if self.data.has_classes == (self.model.name == "linear" and self.model._target_ is None):
             raise MetasplitError("data=linear and model=linear only work together. Change data or model.")

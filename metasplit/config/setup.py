@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from metasplit.config.limits import check_limits, check_memory
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
@@ -50,7 +51,9 @@ class Setup:
 
 
 def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
+    check_limits(settings)
     plan, hardware, data = plan_of(settings), hardware or hardware_of(settings), settings.data
+    check_memory(settings, hardware.device, training=False)
     context = Context(
         data.channels, data.size, data.dim, settings.seed, hardware.device, hardware.activation_dtype, hardware.kernels
     )

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from metasplit.data.readers.pickles import refuse_failed_download
 from metasplit.errors import MetasplitError
-from metasplit.files import locked, unwritable
+from metasplit.files import unwritable
+from metasplit.locks import locked
 
 ZENODO = "https://zenodo.org/records/7978538/files"
 OMNIGLOT = "https://github.com/brendenlake/omniglot/raw/master/python"

@@ -1,6 +1,5 @@
 """Looks at users' folders: the same names in the same order under any locale, and no link that hides or repeats."""
 
-import errno
 import logging
 import os
 import unicodedata
@@ -9,32 +8,12 @@ from pathlib import Path
 
 from metasplit.data.images import is_hidden, is_image
 from metasplit.errors import MetasplitError
+from metasplit.paths import describe_broken_link
 
 ClassFiles = dict[str, list[str]]
 NEVER_FOLDERS = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".pdf", ".zip", ".tar", ".gz", ".tgz")
 
 logger = logging.getLogger(__name__)
-
-
-def user_path(key: str, value: str) -> Path:
-    """With `~` expanded. It need not exist, but it can be resolved."""
-    try:
-        path = Path(value).expanduser()
-    except RuntimeError:
-        raise MetasplitError(
-            f"{key}={value} starts with the home folder of an unknown user. Give the full path."
-        ) from None
-    try:
-        path.stat()
-    except (FileNotFoundError, NotADirectoryError):
-        if link := next((part for part in (path, *path.parents) if part.is_symlink() and not part.exists()), None):
-            raise MetasplitError(f"{key}={value}: {describe_broken_link(link)}") from None
-    except OSError as error:
-        cause = "it runs into a loop of links" if error.errno == errno.ELOOP else error.strerror
-        raise MetasplitError(f"Cannot reach {key}={value}: {cause}. Check the path.") from error
-    except ValueError as error:
-        raise MetasplitError(f"{key}={value!r} cannot be a path here ({error}). Check it.") from error
-    return path
 
 
 def normalised(text: str) -> str:
@@ -92,15 +71,6 @@ def twins(first: Path, second: Path) -> MetasplitError:
 def refuse_broken_links(folder: Path) -> None:
     for entry in entries(folder, os.DirEntry.is_symlink):
         _refuse_if_broken(entry)
-
-
-def describe_broken_link(link: str | Path) -> str:
-    problem = "does not exist"
-    try:
-        os.stat(link)
-    except OSError as error:
-        problem = {errno.ELOOP: "is a loop of links", errno.EACCES: "you may not read"}.get(error.errno or 0, problem)
-    return f"{link} is a link to {os.readlink(link)}, which {problem}. Repair or remove the link."
 
 
 def images_under(folder: str | Path, skipped: list[str] | None = None, above: tuple[str, ...] = ()) -> list[str]:

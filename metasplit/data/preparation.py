@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.data import glyphs, sources
-from metasplit.data.filesystem import user_path
 from metasplit.data.generations import discard, generations, newest, next_generation
 from metasplit.data.images import ImageShape
 from metasplit.data.readers import recognise
@@ -15,7 +14,9 @@ from metasplit.data.settings import DataSettings
 from metasplit.data.standards import STANDARDS
 from metasplit.data.store import MANIFEST, PIXELS, Store, read_manifest, write_store
 from metasplit.errors import MetasplitError
-from metasplit.files import locked, refuse_inside
+from metasplit.files import refuse_inside
+from metasplit.locks import locked
+from metasplit.paths import user_path
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from tqdm import tqdm
 
 from metasplit.data.checksums import Fingerprint, checksum_of, fingerprint_of, image_digest
 from metasplit.data.generations import hold, make_way
 from metasplit.errors import MetasplitError
 from metasplit.files import check_version, unwritable, write_atomically, write_json
+from metasplit.progress_bars import progress_bar
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "val", "test")
@@ -129,9 +129,10 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
         classes[split.name] = split.classes
         fingerprint.begin_split(split.name, split.classes.values())
         total = sum(split.classes.values())
+        _refuse_too_large(Path(file.name).parent, total, shape)
         labels, in_class = iter(np.repeat(np.arange(len(split.classes)), list(split.classes.values()))), set()
-        for origin, pixels in tqdm(
-            split.images, f"preparing {split.name}", total, unit="image", leave=False, delay=0.5
+        for origin, pixels in progress_bar(
+            split.images, desc=f"preparing {split.name}", total=total, unit="image", leave=False, delay=0.5
         ):
             content = pixels.tobytes()
             file.write(content)
@@ -144,6 +145,15 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
         repeats += total - len(in_class) if split.name != "train" else 0
     copies = {"duplicates": list(duplicates.values()), "repeats": repeats}
     return {"fingerprint": str(fingerprint), "classes": classes, **copies}
+
+
+def _refuse_too_large(folder: Path, images: int, shape: tuple[int, int, int]) -> None:
+    needed, disk = images * math.prod(shape), shutil.disk_usage(folder)
+    if disk.total and needed > disk.free:  # some network disks report no sizes
+        raise MetasplitError(
+            f"{images:,} images at data.size={shape[0]} need {needed / 1e6:,.0f} MB, and the disk of {folder.parent} "
+            f"has {disk.free / 1e6:,.0f} MB free. Free some space, lower data.size, or set data.cache elsewhere."
+        )
 
 
 def _sizes(manifest: Mapping[str, Any]) -> dict[str, list[int]]:

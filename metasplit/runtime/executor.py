@@ -11,6 +11,7 @@ from metasplit.data.episodes import Batch
 from metasplit.errors import MetasplitError
 from metasplit.runtime.graphs import Function, Graphs, Outputs, is_out_of_memory
 from metasplit.runtime.settings import ComputeSettings
+from metasplit.runtime.signals import interruptible
 
 GPU_CHUNK = 32
 Draw = Callable[[Sequence[int]], Batch]
@@ -31,7 +32,8 @@ class Executor:
         """`function(w0, inputs, targets)` for each chunk of the episodes, in order."""
         if self.workers > 1 and len(indices) > self.chunk:
             chunks = [indices[start : start + self.chunk] for start in range(0, len(indices), self.chunk)]
-            yield from self.pool.map(lambda chunk: function(w0, *draw(chunk)), chunks)
+            with interruptible(lambda chunk: function(w0, *draw(chunk))) as task:
+                yield from self.pool.map(task, chunks)
             return
         while indices:
             chunk = indices[: self.chunk]

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource, Shape
 from metasplit.errors import MetasplitError
 from metasplit.intervals import normal_half_width
 from metasplit.models.problem import Learned
+from metasplit.progress_bars import progress_bar
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
 
@@ -44,7 +44,7 @@ class Scorer:
         block = 4 * sum(self._processes.gather(self._executor.tasks_at_once))
         values: dict[str, list[float]] = {}
         quiet = not self._processes.is_rank_zero
-        with tqdm(total=count, desc=self._split, unit="episode", leave=False, disable=quiet) as progress:
+        with progress_bar(total=count, desc=self._split, unit="episode", leave=False, quiet=quiet) as progress:
             for start in range(0, count, block):
                 between_blocks()
                 indices = range(start, min(start + block, count))

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from metasplit.errors import MetasplitError
+from metasplit.paths import user_path
 from metasplit.theory.checks import require_integer
 from metasplit.theory.output import write_panel
 from metasplit.theory.studies import STUDIES
 
 # Outside this range float64 loses the difference between a Gram matrix and its shifted copy, or the shift itself.
 MIN_LAM, MAX_LAM = 1e-6, 1e6
+MAX_SIZE = 5000  # of d and n. Studies keep several matrices with a side of d, or of 3n
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,16 @@ class SimulateSettings:
             require_integer("d", self.d, minimum=1)
         if self.n is not None:
             require_integer("n", self.n, minimum=3)
+        for key, size in (("d", self.d), ("n", self.n)):
+            if size is not None and size > MAX_SIZE:
+                raise MetasplitError(f"{key}={size} is above its limit of {MAX_SIZE:,}. Lower it.")
         if self.lam is not None and not MIN_LAM <= self.lam <= MAX_LAM:
             raise MetasplitError(f"lam={self.lam} is out of range: use a number from {MIN_LAM:g} to {MAX_LAM:g}.")
 
 
 def simulate(settings: SimulateSettings) -> list[Path]:
     """Run one study or all of them, print what was run, and return the files written."""
-    folder = Path(settings.out).expanduser() / "theory"
+    folder = user_path("out", settings.out) / "theory"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         names = list(STUDIES) if settings.study == "all" else [settings.study]

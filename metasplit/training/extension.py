@@ -7,6 +7,7 @@ from typing import Any
 from metasplit.config.composition import nested
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
+from metasplit.paths import user_path
 from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
@@ -18,7 +19,7 @@ PLACES = ("data.root", "data.lists")  # the fingerprint tells whether they hold 
 def extended_settings(overrides: Mapping[str, Any]) -> Settings:
     """Those of the run `extend`, with the `overrides` that change no weight so far. Others must equal the run's."""
     changes = flatten(nested(overrides))
-    folder = RunFolder(changes["extend"])
+    folder = RunFolder(user_path("extend", changes["extend"]))
     last = load_last(folder)
     if "steps" not in changes:
         raise MetasplitError(f"extend needs steps=, the number of steps in all. {folder.path} has made {last.step}.")

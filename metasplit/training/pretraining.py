@@ -8,15 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from metasplit.config.identity import Identity, before_the_episodes, short_hash
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
-from metasplit.files import locked
+from metasplit.locks import locked
 from metasplit.models.base import Weights
 from metasplit.models.problem import Learned
+from metasplit.progress_bars import progress_bar
 from metasplit.runs.board import Board
 from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
@@ -100,11 +99,8 @@ class Pretrainer:
         if self._processes.is_rank_zero:
             self._folder.write(self._folder.path / "pretraining.json", {"identity": self._entries, "steps": steps})
         self._started, self._saved = time.monotonic() - progress.seconds, time.monotonic()
-        self._last_log, quiet = (
-            (progress.step, time.monotonic()),
-            {} if self._processes.is_rank_zero else {"disable": True},
-        )
-        with tqdm(desc="pretrain", total=steps, initial=progress.step, unit="step", **quiet) as bar:
+        self._last_log, quiet = (progress.step, time.monotonic()), not self._processes.is_rank_zero
+        with progress_bar(desc="pretrain", total=steps, initial=progress.step, unit="step", quiet=quiet) as bar:
             while progress.step < steps:
                 self._stop_if_asked()
                 self._state, figures = self._step(self._state, progress.step)

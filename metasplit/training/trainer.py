@@ -9,15 +9,17 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
-
+from metasplit.config.limits import check_memory
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup, hardware_of, set_up
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.open_episodes import open_episodes, with_absolute_paths
 from metasplit.data.store import SPLITS
-from metasplit.files import locked, refuse_inside
+from metasplit.files import refuse_inside
+from metasplit.locks import locked
 from metasplit.models.problem import Learned
+from metasplit.paths import user_path
+from metasplit.progress_bars import progress_bar
 from metasplit.runs.board import Board
 from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
@@ -41,7 +43,10 @@ logger = logging.getLogger(__name__)
 
 def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> Path:
     """Checks everything, finds the run's folder, and starts, resumes or skips it. Returns the folder."""
+    for key, path in (("out", settings.out), ("init_from", settings.init_from)):
+        user_path(key, path or ".")
     setup = set_up(settings)
+    check_memory(settings, setup.hardware.device, training=True)
     setup.problem(settings.train_shape[0])  # refuses a method that does not suit the model, before the data is read
     start = starting_checkpoint(setup)
     if episodes is None:
@@ -150,7 +155,7 @@ class Trainer:
         if progress.history and not self._folder.last.is_file():
             self._save(best=True)  # what it inherits
         quiet = not (self._processes.is_rank_zero and progress.step < settings.steps)
-        with tqdm(desc="train", total=settings.steps, initial=progress.step, unit="step", disable=quiet) as bar:
+        with progress_bar(desc="train", total=settings.steps, initial=progress.step, unit="step", quiet=quiet) as bar:
             self._validate_if_due()
             while progress.step < settings.steps:
                 self._stop_if_asked()

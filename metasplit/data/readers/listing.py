@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.filesystem import describe_broken_link, normalised
+from metasplit.data.filesystem import normalised
 from metasplit.errors import MetasplitError
+from metasplit.paths import describe_broken_link
 
 FILE_KEYS = ("filename", "file", "image", "imagename", "path")
 LABEL_KEYS = ("classname", "class", "label")

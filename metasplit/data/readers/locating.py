@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 from metasplit.data.filesystem import (
-    describe_broken_link,
     entries,
     images_under,
     is_folder,
@@ -21,6 +20,7 @@ from metasplit.data.readers.listing import Entry, short
 from metasplit.data.readers.places import OMNIGLOT_FOLDERS, holds_few_shot_splits, levels
 from metasplit.data.readers.triples import SPLIT_OF
 from metasplit.errors import MetasplitError
+from metasplit.paths import describe_broken_link
 
 WNID = re.compile(r"n\d{8}")
 SAMPLE = 50

@@ -166,13 +166,21 @@ def _compile(filters: int, channels: int, real: str) -> ctypes.CDLL:
     flags = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
     defines = [f"-DREAL={real}", f"-DFILTERS={filters}", f"-DCHANNELS={channels}"]
     sources = sorted(Path(__file__).parent.glob("*.c"))
-    with tempfile.TemporaryDirectory() as folder:
+    # Some disks keep a file for as long as it is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         library = Path(folder, "kernels.so")
         try:
             command = [*shlex.split(compiler), *flags, *defines, *map(str, sources), "-lm", "-o", str(library)]
             subprocess.run(command, check=True, capture_output=True)
-            return ctypes.CDLL(str(library))
-        except (OSError, subprocess.CalledProcessError) as error:
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
             raise MetasplitError(
                 f"The C compiler {compiler!r} could not build the CPU kernels. Install gcc or clang, or set CC."
+            ) from error
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            cause = str(error).removeprefix(f"{library}: ")
+            raise MetasplitError(
+                f"They were built, but cannot be loaded from {Path(folder).parent} ({cause}). If that is mounted "
+                "noexec, set TMPDIR to a folder that allows programs."
             ) from error

@@ -1,0 +1,96 @@
+"""Absurd values and paths that lead nowhere are refused by their keys, before any work."""
+
+import collections
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import metasplit
+from metasplit import MetasplitError
+from metasplit.config import limits
+from metasplit.training.step import MetaStep
+from tests.helpers import ENVIRONMENT, REPOSITORY, arguments
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data.size": 50_000}, "data.size=50000 is above its limit of 2,048"),
+        ({"model.filters": 300_000}, "model.filters=300000 is above its limit of 4,096"),
+        ({"meta_batch": 4_000_000_000}, "meta_batch=4000000000 is above its limit of 100,000"),
+        ({"data": "linear", "data.dim": 2_000_000_000}, "data.dim=2000000000 is above its limit of 1,000,000"),
+        ({"lam": 1e305}, r"lam=1e\+305 is outside its limits"),
+        ({"outer.lr": 1e-305}, "outer.lr=1e-305 is outside its limits"),
+        ({"method": "cross-val", "shot": 10**9}, "shot=1000000000 is above its limit"),
+        ({"method": "cross-val", "shot": 50_000}, "50,001 folds.*Lower shot, or set cv.folds"),
+        ({"method": "cross-val", "data": "linear", "data.n": 10**6}, "Lower data.n"),
+        ({"steps": 10**400}, "steps"),
+        ({"data.size": 2000, "model.filters": 4000}, "GB.*data.size=2000, model.filters=4000, way=5"),
+        ({"train_way": 10**5, "train_shot": 10**5}, "GB.*train_way=100000, train_shot=100000"),
+        ({"data": "linear", "data.dim": 10**6, "data.n": 10**6}, "GB.*data.dim=1000000, data.n=1000000"),
+        ({"device": "mps"}, "On a Mac, set device=cpu"),
+    ],
+    ids=lambda value: "" if isinstance(value, str) else ",".join(value),
+)
+def test_an_absurd_value_is_refused_and_nothing_is_written(changes, message):
+    with pytest.raises(MetasplitError, match=message):
+        metasplit.train(**{"device": "cpu"} | changes)
+    assert not list(Path().iterdir())
+
+
+def test_the_other_commands_have_limits_too(cli, tiny):
+    run = metasplit.train(**tiny | {"steps": 0}).path
+    assert "data.size=50000 is above" in cli("prepare_data", "data.size=50000", fails=True)
+    assert "eval.episodes=4000000000 is above" in cli("evaluate", f"run={run}", "eval.episodes=4e9", fails=True)
+    assert "d=50000 is above" in cli("simulate", "d=50000", fails=True)
+    assert "size=50000 is above" in cli("benchmark", "size=50000", fails=True)
+
+
+def test_a_store_larger_than_its_disk_is_refused_before_it_is_written(cli, monkeypatch):
+    usage = collections.namedtuple("Usage", ["total", "free"])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, 10**8))
+    assert "4,800 images at data.size=1000 need 4,800 MB" in cli("prepare_data", "data.size=1000", fails=True)
+    assert not list(Path().rglob("images.u8"))
+
+
+def test_memory_that_runs_out_all_the_same_gives_a_short_error(cli, tiny, monkeypatch):
+    monkeypatch.setattr(MetaStep, "gradient", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "Memory ran out" in cli("train", *arguments(tiny), fails=True)
+
+
+def test_the_limits_are_those_in_the_manual():
+    page = (REPOSITORY / "docs" / "configuration.md").read_text(encoding="utf-8")
+    for limit, keys in [*((f"{n:,}", keys) for n, keys in limits.LIMITS.items()), ("1e-38 to 1e38", limits.RATES)]:
+        assert f"| {', '.join(f'`{key}`' for key in keys)} | {limit} |" in page
+
+
+@pytest.mark.parametrize(("path", "cause"), [("~nouser/x", "unknown user"), ("loop/x", "loop of links")])
+def test_every_path_that_leads_nowhere_is_named_by_its_key(cli, tiny, path, cause):
+    Path("loop").symlink_to("loop")
+    for command, keys in {
+        "train": ("out", "init_from", "extend"),
+        "train -m": ("out",),
+        "evaluate": ("run", "output"),
+        "predict": ("support", "query"),
+        "report": ("runs", "output"),
+        "simulate": ("out",),
+    }.items():
+        for key in keys:
+            error = cli(*command.split(), f"{key}={path}", fails=True)
+            assert f"{key}={path}" in error and cause in error
+    for function in (metasplit.load_run, metasplit.evaluate, metasplit.report, lambda out: metasplit.train(out=out)):
+        with pytest.raises(MetasplitError, match=cause):
+            function(path)
+
+
+def test_odd_arguments_give_only_results_and_short_errors():
+    """In a process of its own, because it caps its memory."""
+    command = [sys.executable, "-m", "tests.commands.fuzz", "20"]
+    finished = subprocess.run(command, env=ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    assert finished.returncode == 0, finished.stderr
+    assert {"Python: done", "Python: refused", "train: refused"} <= set(json.loads(finished.stdout))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from metasplit.benchmark.floor import Convolutions, Passes
-from metasplit.benchmark.plain import PlainLoop, TorchoptLoop
+from metasplit.benchmark.plain import PlainLoop, RidgeLoop, TorchoptLoop
 from metasplit.benchmark.workload import Workload
 from metasplit.data.episodes import Batch
 from metasplit.models.plain_conv4 import plain_conv4
@@ -34,7 +34,9 @@ def generic_weights(workload: Workload) -> Tensor:
 
 def peers(workload: Workload, w0: Tensor) -> dict[str, PlainLoop]:
     settings, kinds = workload.settings, {PLAIN: PlainLoop}
-    if settings.method.rule == "implicit" and importlib.util.find_spec("torchopt"):
+    if workload.setup.plan.is_ridge:
+        kinds[PLAIN] = RidgeLoop
+    elif settings.method.rule == "implicit" and importlib.util.find_spec("torchopt"):
         kinds[TORCHOPT] = TorchoptLoop
     loops = {}
     for name, kind in kinds.items():
@@ -61,10 +63,12 @@ def training_passes(workload: Workload) -> list[Passes]:
     A Hessian-vector product needs one more gradient to start from, and then one pass through the first block and two
     through the others.
     """
-    settings = workload.settings
+    settings, plan = workload.settings, workload.setup.plan
+    if plan.is_ridge:
+        return [Passes(plan.n1, 1, 1), Passes(plan.n2, 1, 1)]
     extra, products = (2, settings.cg.steps) if settings.method.rule == "implicit" else (0, 0)
     gradients = settings.inner.steps + extra
-    return [Passes(workload.setup.plan.n1, gradients + products, gradients + 2 * products)]
+    return [Passes(plan.n1, gradients + products, gradients + 2 * products)]
 
 
 def test_passes(workload: Workload) -> list[Passes]:

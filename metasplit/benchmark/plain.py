@@ -123,6 +123,22 @@ class TorchoptLoop(PlainLoop):
         return _flat(torch.autograd.grad(loss(solve(tuple(w.detach() for w in start), start), x[n1:], y[n1:]), start))
 
 
+class RidgeLoop(PlainLoop):
+    """`train-val` with the ridge head, on features of a fixed length."""
+
+    def implicit(self, x: Tensor, y: Tensor) -> Tensor:
+        *blocks, head = self.network.children()
+        backbone, n1, weights = nn.Sequential(*blocks), self.n1, list(self.network.parameters())
+        inner, outer = backbone(x[:n1]), backbone(x[n1:])
+        length, centre = self.settings.model.feature_length or 1, inner.mean(0)
+        inner, outer = (length * F.normalize(features - centre) for features in (inner, outer))
+        wanted = F.one_hot(y, self.settings.way).to(x.dtype)
+        system = inner @ inner.T + n1 * self.settings.lam * torch.eye(n1, dtype=x.dtype, device=x.device)
+        outputs = head(outer) + outer @ inner.T @ torch.linalg.solve(system, wanted[:n1] - head(inner))
+        loss = (outputs - wanted[n1:]).square().sum(1).mean() / 2
+        return _flat([*torch.autograd.grad(loss, weights[:-1]), torch.zeros_like(weights[-1])])  # the bias stays
+
+
 def _conjugate_gradient(product: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
     solution, residual, direction = torch.zeros_like(target), target, target
     for step in range(steps):

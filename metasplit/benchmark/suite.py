@@ -16,6 +16,7 @@ import torch
 from metasplit.benchmark import contenders
 from metasplit.benchmark.contenders import OURS
 from metasplit.benchmark.floor import peak_multiply_adds
+from metasplit.benchmark.pretraining import pretraining_contenders, pretraining_passes
 from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
 from metasplit.config.limits import check_limits, check_memory
@@ -27,10 +28,16 @@ from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
 from metasplit.runtime.hardware import resolve_device
 from metasplit.runtime.settings import ComputeSettings, Precision
-from metasplit.schema import PositiveCount, Section, build
+from metasplit.schema import PositiveCount, Section, build, merge
 
 FORMAT_VERSION = 1
-METHODS = {"train-train": {"split": "whole", "rule": "envelope"}, "train-val": {"split": "holdout", "rule": "implicit"}}
+TRAIN_VAL = {"method": {"name": "train-val", "split": "holdout", "rule": "implicit"}}
+METHODS: dict[str, dict[str, Any]] = {
+    "train-train": {"method": {"name": "train-train", "split": "whole", "rule": "envelope"}},
+    "train-val": TRAIN_VAL,
+    "ridge": TRAIN_VAL | {"inner.optimizer": "ridge", "model.feature_length": 1, "lam": 0.03},
+}
+GROUP = 32
 # Rounding flips some ReLUs and pooling windows, and each inner step enlarges the effect. So the whole algorithm is
 # checked in float64 on small images, and the timed precision and size over two inner steps.
 TOLERANCE = {"float64": 1e-8, "float32": 0.1, "bfloat16": 0.5}
@@ -66,6 +73,8 @@ def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
             timed = {method: (contenders.training_contenders, contenders.training_passes)}
             if method == "train-train":  # every method's test episodes are the same work
                 timed["test episodes"] = contenders.test_contenders, contenders.test_passes
+            if method == "ridge" and shape == options.shapes[0]:  # it has no shape of its own
+                timed["pre-training"] = pretraining_contenders, pretraining_passes
             for name, (ways, work) in timed.items():
                 logger.info("Timing %s at %s", name, shape)
                 first, *others = race(ways(workloads, threads), workload, work(workload), peak, options.repeats)
@@ -86,17 +95,19 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
     match = re.fullmatch(r"(\d+)w(\d+)s", shape)
     if not match:
         raise MetasplitError(f"shapes has {shape!r}. Write a shape as 5w5s, for 5-way 5-shot.")
+    tasks = options.meta_batch or (16 if resolve_device(options.device).type == "cuda" else 4)
     values = {
-        "method": {"name": method, **METHODS[method]},
         "data": {"name": "folder", "size": options.size, "channels": 3},
         "way": int(match[1]),
         "shot": int(match[2]),
-        "meta_batch": options.meta_batch or (16 if resolve_device(options.device).type == "cuda" else 4),
+        "meta_batch": tasks,
+        "pretrain": {"epochs": 1, "batch": min(tasks * GROUP, 2**16), "group": GROUP},
         "inner": {"steps": options.inner_steps, "lr": 0.01},
         "cg": {"steps": options.cg_steps, "damping": 100},  # positive definite, since torchopt has no fallback
         "eval": {"inner_steps": options.inner_steps},
     }
-    settings = build(Settings, values | {key: getattr(options, key) for key in ("device", "precision", "compute")})
+    values |= {key: getattr(options, key) for key in ("device", "precision", "compute")}
+    settings = build(Settings, merge(values, METHODS[method]))
     check_limits(settings)
     check_memory(settings, resolve_device(options.device), training=True)
     return settings

@@ -1,6 +1,6 @@
 """usage: metasplit benchmark [key=value ...]
 
-Times whole meta-steps and test episodes beside a plain PyTorch loop, and beside torchopt if it is installed.
+Times meta-steps, test episodes and pre-training beside a plain PyTorch loop, and beside torchopt if it is installed.
 On a GPU it times both sets of kernels, with and without graphs, and writes a profile beside `output`."""
 
 from collections.abc import Sequence

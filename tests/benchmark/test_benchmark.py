@@ -11,9 +11,9 @@ def test_it_checks_agreement_and_writes_what_it_prints(cli):
     rows = json.loads(Path("runs/benchmark.json").read_text())["rows"]
     assert {(row["workload"], row["contender"]) for row in rows} >= {
         (workload, contender)
-        for workload in ("train-train", "train-val", "test episodes")
+        for workload in ("train-train", "train-val", "test episodes", "ridge")
         for contender in ("metasplit", "plain loop", "convolutions alone")
-    }
+    } | {("pre-training", "metasplit"), ("pre-training", "plain loop")}
     assert all(f"{row['tasks_per_second']:.2f}" in printed and len(row["seconds"]) == 2 for row in rows)
 
 

@@ -74,12 +74,19 @@ class NativeKernels(PortableKernels):
     def patch_moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
         if len(images) != 1 or images.dtype != self._dtype or not images.is_cpu:
             raise ValueError(f"these kernels take one task of {self._dtype} on the CPU")
-        sums = torch.zeros(self._patch, self._patch, dtype=torch.float64)
+        sums, run = torch.zeros(3, self._patch, self._patch, dtype=torch.float64), (self._taps - 1) // 3
         self._call("patch_moments", images.contiguous(), sums, *images.shape[1:4])
-        last = self._taps - 1
-        upper = sums[:last, :last].triu() / sums[last, last]
-        mean = sums[:last, last] / sums[last, last]
-        covariance = upper + upper.triu(1).T - mean.outer(mean)
+        inner, first, last = sums[:, :run, : self._taps] / images.shape[1:4].numel()
+        # The top row of a patch is never the image's last, and the bottom row never its first.
+        top, middle, bottom = inner + first, inner + first + last, inner + last
+        next_row, but_one = top[:, run : 2 * run], top[:, 2 * run : -1]
+        blocks = (
+            (top[:, :run], next_row, but_one),
+            (next_row.T, middle[:, :run], next_row),
+            (but_one.T, next_row.T, bottom[:, :run]),
+        )
+        mean = torch.cat([top[:, -1], middle[:, -1], bottom[:, -1]])
+        covariance = torch.cat([torch.cat(row, dim=1) for row in blocks]) - mean.outer(mean)
         return mean[None].to(self._dtype), covariance[None].to(self._dtype)
 
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:

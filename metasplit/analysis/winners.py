@@ -25,7 +25,7 @@ class Winner(NamedTuple):
     def write(self, folder: Path) -> str:
         """Returns the command that trains it."""
         write_atomically(folder / "experiment" / f"{self.name}.yaml", self.text.encode())
-        return f"metasplit train --config-dir {shlex.quote(str(folder))} experiment={self.name} -m seed=0,1,2"
+        return f"metasplit train -m --config-dir {shlex.quote(str(folder))} experiment={self.name} seed=0,1,2"
 
 
 def winner(settings: Settings) -> Winner:

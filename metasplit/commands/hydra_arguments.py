@@ -18,11 +18,6 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.training.extension import CHOICES
 
-NEVER_TUNED = (
-    *("seed", "method", "column", "data", "data.root", "data.n", "way", "shot"),
-    *("eval.seed", "eval.queries", "eval.val_way", "eval.val_episodes", "eval.batch_norm"),
-)
-
 
 @contextlib.contextmanager
 def lazy_help_allowed() -> Iterator[None]:
@@ -65,16 +60,6 @@ def refuse_what_hydra_trips_on(arguments: Sequence[str]) -> None:
                     known = options(group) or list(recipes())
                     remedy = "It can only be null" if group == "tuned" else f"Choose from {', '.join(known)}"
                     raise MetasplitError(f"There is no {group}={value}. {remedy}.")
-
-
-def refuse_lists_in_a_search(arguments: Sequence[str]) -> None:
-    """Optuna would pick the luckiest seed or the easiest task, instead of searching once for each."""
-    if "experiment=search" not in arguments:
-        return
-    for argument in arguments:
-        key = argument.partition("=")[0].lstrip("+")
-        if key in NEVER_TUNED and OverridesParser.create().parse_override(argument).is_sweep_override():
-            raise MetasplitError(f"A search would tune {argument} as a setting. Run it once for each {key}.")
 
 
 def explain(error: Exception) -> str:

@@ -3,10 +3,11 @@
 import logging
 import os
 import shlex
+import statistics
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from metasplit.api import Run
@@ -23,11 +24,11 @@ from metasplit.commands.hydra_arguments import (
     explain,
     lazy_help_allowed,
     quote_paths,
-    refuse_lists_in_a_search,
     refuse_what_hydra_trips_on,
 )
 from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
+from metasplit.commands.search import record_trial, winner_callback, with_seeds_in_each_trial
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
 from metasplit.config.composition import CONFIGS, GROUPS
 from metasplit.config.settings import Settings
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str]) -> None:
     sys.argv = [sys.argv[0], *quote_paths(arguments)]
     try:
         refuse_what_hydra_trips_on(sys.argv[1:])
-        refuse_lists_in_a_search(arguments)
+        sys.argv[1:] = with_seeds_in_each_trial(sys.argv[1:])
         with lazy_help_allowed():
             hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except JobFailed as error:
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def register() -> None:
-    ConfigStore.instance().store("schema", asdict(Settings()))
+    ConfigStore.instance().store("schema", asdict(Settings()) | {"hydra": {"callbacks": winner_callback()}})
     register_recipes()
     OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
     OmegaConf.register_new_resolver("outside", _outside, replace=True)
@@ -73,24 +74,26 @@ def job(config: DictConfig) -> float:
     show_progress_messages()  # a launcher's process has not been through `main`
     context = HydraConfig.get()
     if context.mode != RunMode.MULTIRUN:
-        return _train(settings_of(config, context.overrides.task))
+        return _mean_over_seeds(settings_of(config, context.overrides.task), config)
     command = " ".join(context.overrides.task)
     log = failure_log(Path(str(config.out)), command)
     try:
         with on_free_gpu(settings_of(config, context.overrides.task), context) as settings:
-            score = _train(settings)
+            score = _mean_over_seeds(settings, config)
     except Exception as error:
         cause = str(error) if isinstance(error, MetasplitError) else traceback.format_exc()
         print(f"error: {command}: {cause}", file=sys.stderr)
         write_atomically(log, f"{command}\n{cause}\n".encode(errors="replace"))
         raise JobFailed(log.parent) from None
     log.unlink(missing_ok=True)
+    record_trial(context, settings, score)
     return score
 
 
 def settings_of(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     """With `extend`, the defaults are the extended run's, and only the `overrides` of the command line count."""
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    values.pop("seeds", None)
     settings = build(Settings, values)
     if settings.extend is None:
         return settings
@@ -100,6 +103,14 @@ def settings_of(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     keys = {f"{key}.name" if key in GROUPS else key for key in typed}
     given = {key: value for key, value in flatten(values).items() if {key, key.partition(".")[0]} & keys}
     return extended_settings(given | dict.fromkeys(typed & set(CHOICES)))
+
+
+def _mean_over_seeds(settings: Settings, config: DictConfig) -> float:
+    """`seeds` is how a search trains several in one trial."""
+    seeds = config.get("seeds", [settings.seed])
+    if not (isinstance(seeds, list | ListConfig) and seeds):
+        raise MetasplitError(f"seeds must be a list such as [0,1,2], not {seeds}.")
+    return statistics.fmean(map(_train, [replace(settings, seed=seed) for seed in seeds]))
 
 
 def _train(settings: Settings) -> float:

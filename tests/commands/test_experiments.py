@@ -1,8 +1,10 @@
+import shlex
 from pathlib import Path
 
 import hydra
 import pytest
 
+import metasplit
 from metasplit.commands import train
 from metasplit.config.composition import CONFIGS
 from tests.helpers import make_pictures, results_in, write_split_folders
@@ -59,8 +61,7 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
             == 1
         )
     if name in ("few-tasks", "search"):
-        cli("report")
-        assert not Path("runs/report/table1_train_tasks.png").exists()  # every pool outlasts two tasks
+        assert "table1_train_tasks" not in metasplit.report().charts  # every pool outlasts two tasks
 
 
 def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
@@ -83,6 +84,33 @@ def test_the_matched_arms_differ_in_the_method_alone(name, data):
     assert others == [first, first]
 
 
-@pytest.mark.parametrize("listed", ["seed=0,1", "++seed=range(3)", "shot=1,5", "method=train-train,train-val"])
+@pytest.mark.parametrize(
+    "listed", ["seed=interval(0,9)", "++eval.seed=range(3)", "shot=1,5", "method=train-train,train-val"]
+)
 def test_a_search_does_not_tune_the_seed_the_method_or_the_task(cli, quick, listed):
     assert "once for each" in cli("train", "experiment=search", listed, *quick, fails=True)
+
+
+def test_a_search_counts_the_mean_of_its_seeds_and_writes_a_winner_that_trains(cli, quick):
+    chosen = "method=train-val", "shot=1", "way=3", "hydra.sweeper.n_trials=3", "seed=0,1"
+    printed = cli("train", "experiment=search", *chosen, *quick)
+    trials = {}
+    for run in results_in("runs").values():
+        trials.setdefault(run["lam"], {})[run["seed"]] = run["val"]["accuracy"]
+    assert [sorted(scores) for scores in trials.values()] == [[0, 1]] * 3
+    best = max(sum(scores.values()) / 2 for scores in trials.values())
+    assert f"The best of 3 trials scored {best:.4f}" in printed
+    cli(*shlex.split(printed.splitlines()[-1])[1:])
+    tested = [run for run in results_in("runs").values() if run["test"]]
+    assert {sum(trials[run["lam"]].values()) / 2 for run in tested} == {best}
+    assert sorted((run["seed"], run["resumed_from_step"]) for run in tested) == [(0, 2), (1, 2), (2, 0)]
+
+
+def test_report_writes_a_grids_winner_as_a_config_that_names_the_same_run(cli, tiny):
+    own = {"name": "my λ", "rule": "tests.own_meta_sgd.MetaSGD"}
+    runs = [metasplit.train(**tiny, method=own | {"args": {"rate": rate}}, train_shot=3) for rate in (1e-05, 1 / 3)]
+    metasplit.report().write("report", formats=[])
+    (config,) = Path("report/experiment").iterdir()
+    printed = cli("train", "--config-dir", "report", f"experiment={config.stem}")
+    assert "already done" in printed
+    assert str(max(runs, key=lambda run: run.results["val"]["accuracy"]).path) in printed

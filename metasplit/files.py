@@ -2,9 +2,11 @@
 
 import contextlib
 import csv
+import glob
 import io
 import json
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from metasplit.errors import MetasplitError
 
 RUN_FORMAT_VERSION = 1  # of a run's JSON files and checkpoints
+ABANDONED_AFTER = 3600  # seconds. A younger partial file may be another process's, and still in use
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -28,6 +31,10 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+    for other in path.parent.glob(f".{glob.escape(path.name)}.[0-9]*.partial"):
+        with contextlib.suppress(OSError):
+            if time.time() - other.stat().st_mtime > ABANDONED_AFTER:
+                other.unlink()
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -44,13 +51,15 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def read_versioned_json(path: Path, newest: int) -> dict[str, Any]:
+def read_versioned_json(
+    path: Path, newest: int, remedy: str = "Restore it, or delete it to have it made again."
+) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise MetasplitError(
-            f"Cannot read {path} ({error}). Restore it, or delete it to have it made again."
-        ) from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise MetasplitError(f"Cannot read {path} ({getattr(error, 'strerror', None) or error}). {remedy}") from error
+    if not content:
+        raise MetasplitError(f"{path} is empty. {remedy}")
     check_version(path, content, newest)
     return content
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
+from metasplit.runs.checkpoint import FROM_THE_LAST
 from metasplit.runs.folder import RunFolder, folders_under
 
 
@@ -99,6 +100,8 @@ def _load(folder: RunFolder, problems: list[str]) -> FinishedRun:
             episodes = {split: _scores(results[split], stored[split]) for split in splits}
         except MetasplitError as error:
             problems.append(f"unreadable: {error}")
+        except (KeyError, TypeError):
+            problems.append(f"unreadable: {folder.episodes} lacks the episodes of its scores. {FROM_THE_LAST}")
     scores = {}
     for split in splits:
         summary = results[split]

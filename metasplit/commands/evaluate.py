@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
             logger.info(f"run:  {scored['run']}")
         remarks += [scored["batch_norm"], "95% interval"]
         logger.info(f"{split}: {format_score(scored[split])} ({', '.join(remarks)})")
-        if not output:
+        if scored["path"] and not output:
             logger.info(f"file: {scored['path']}")
 
     rescore(run, split, values, output=Path(output).expanduser() if output else None, show=show)

@@ -1,7 +1,7 @@
 """`best.pt` and `last.pt`, as types. On disk they are plain dicts, for `torch.load(..., weights_only=True)`."""
 
 import io
-import pickle
+import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,9 @@ from metasplit.models.problem import Learned
 from metasplit.runs.progress import Progress
 from metasplit.schema import build
 
-UNREADABLE = (OSError, RuntimeError, EOFError, pickle.UnpicklingError, KeyError, IndexError, ValueError, TypeError)
+FROM_THE_LAST = (
+    "Restore it, or delete the results.json beside it and run its train command again, which goes on from last.pt."
+)
 
 
 @dataclass(frozen=True)
@@ -31,20 +33,30 @@ class Checkpoint:
     """The model's frozen weights and buffers."""
 
     def save(self, path: Path) -> None:
-        buffer = io.BytesIO()
-        torch.save(_on_cpu(self._stored()), buffer)
+        buffer, with_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
+        torch.serialization.set_crc32_options(True)
+        try:
+            torch.save(_on_cpu(self._stored()), buffer)
+        finally:
+            torch.serialization.set_crc32_options(with_checksums)
         write_atomically(path, buffer.getvalue())
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-            check_version(path, stored, RUN_FORMAT_VERSION)
+            stored = torch.load(_verified(path), map_location="cpu", weights_only=True)
+            check_version(path, {"format_version": int(stored["format_version"])}, RUN_FORMAT_VERSION)
             return cls(**cls._fields(stored))
-        except UNREADABLE as error:
-            raise MetasplitError(
-                f"The checkpoint {path} is damaged or missing. Restore it, or delete {path.parent} and train again."
-            ) from error
+        except (MetasplitError, MemoryError):
+            raise
+        except PermissionError as error:
+            raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+        except Exception as error:  # zipfile, pickle and PyTorch each raise many kinds
+            problem = "is damaged, or is not a checkpoint of metasplit" if path.exists() else "is missing"
+            remedy = f"Restore it, or delete {path.parent} and train again."
+            if path.name == "best.pt" and path.with_name("last.pt").is_file():
+                remedy = FROM_THE_LAST
+            raise MetasplitError(f"{path} {problem}. {remedy}") from error
 
     def _stored(self) -> dict[str, Any]:
         return {
@@ -63,7 +75,7 @@ class Checkpoint:
         return {
             **{key: stored[key] for key in ("precision", "data_fingerprint", "step", "fixed")},
             "settings": build(Settings, stored["settings"]),
-            "learned": Learned(stored["weights"], stored.get("method_state", {})),
+            "learned": Learned(_tensors(stored["weights"]), _tensors(stored.get("method_state", {}))),
         }
 
 
@@ -81,6 +93,23 @@ class Resumable(Checkpoint):
     def _fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
         progress = Progress.from_stored(stored["progress"])
         return super()._fields(stored) | {"optimizer": stored["optimizer"], "progress": progress}
+
+
+def _verified(path: Path) -> io.BytesIO:
+    """`torch.save` has always written a checksum for each part, which `torch.load` does not read."""
+    content = io.BytesIO(path.read_bytes())
+    with zipfile.ZipFile(content) as archive:
+        for part in archive.infolist():
+            if part.CRC:  # the first release left them out where a program had told PyTorch to
+                archive.read(part)
+    content.seek(0)
+    return content
+
+
+def _tensors(stored: dict[str, Any]) -> Weights:
+    if not all(isinstance(value, Tensor) for value in stored.values()):
+        raise TypeError("weights are tensors")
+    return stored
 
 
 def _on_cpu(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The files of one run."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -11,7 +12,17 @@ import yaml
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_atomically, write_json
-from metasplit.runs.checkpoint import Checkpoint
+from metasplit.locks import locked
+from metasplit.runs.checkpoint import FROM_THE_LAST, Checkpoint
+
+IDENTITY = ("method.name", "method.split", "data.name", "n1", "n2", "lam", "seed", "steps", "meta_batch", "init_from")
+# What every release has written, and readers rely on.
+FIELDS: dict[str, dict[str, Any]] = {
+    "results.json": {"identity": dict, "val": dict, "test": dict | None, "diagnostics": dict, "data_details": dict}
+    | {"warnings": list, "val_history": list, "best_step": int, "precision": str, "batch_norm": str},
+    "run.json": {"identity": dict, "settings": dict},
+    "episodes.json": {"val": dict},
+}
 
 
 class RunFolder:
@@ -37,11 +48,34 @@ class RunFolder:
     def has_weights(self) -> bool:
         return self.best.is_file() or self.last.is_file()
 
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For the one job that may write here. A finished run needs no claim, so it may be read-only."""
+        if self.is_finished:
+            yield
+            return
+        with locked(self.lock):
+            for partial in self.path.glob(".*.partial"):  # of a job that was killed as it wrote
+                partial.unlink(missing_ok=True)
+            yield
+
     def write(self, path: Path, content: dict[str, Any]) -> None:
         write_json(path, {"format_version": RUN_FORMAT_VERSION, **content})
 
     def read(self, path: Path) -> dict[str, Any]:
-        return read_versioned_json(path, RUN_FORMAT_VERSION)
+        remedy = {
+            "results.json": "Restore it, or delete it and run its train command again, which goes on from last.pt.",
+            "run.json": "Restore it, or run its train command again.",
+            "episodes.json": FROM_THE_LAST,
+        }.get(path.name, "Restore it, or delete it.")
+        content = read_versioned_json(path, RUN_FORMAT_VERSION, remedy)
+        fields = FIELDS.get(path.name, {})
+        lacking = [key for key, kind in fields.items() if not isinstance(content.get(key, ...), kind)]
+        if "identity" in fields and not lacking:
+            lacking = [f"identity.{key}" for key in IDENTITY if key not in content["identity"]]
+        if lacking:
+            raise MetasplitError(f"{path} is damaged: it has no usable {lacking[0]}. {remedy}")
+        return content
 
     def describe(self, settings: Settings, identity: dict[str, Any], warnings: list[str]) -> None:
         """`config.yaml` is for people. Programs read `run.json`, or the copy in a checkpoint."""
@@ -72,7 +106,20 @@ class RunFolder:
         if not unfinished:
             self.require_finished(key)
         self.require_run(key)
-        return Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
+        best = Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
+        if self.is_finished:
+            self._require_own(best)
+        return best
+
+    def _require_own(self, best: Checkpoint) -> None:
+        """Another run's weights, or last.pt under this name, would give a wrong score that looks right."""
+        results, settings = self.record(), best.settings
+        stated = {key: getattr(settings, key) for key in ("lam", "seed", "steps", "meta_batch")}
+        stated |= {"method.name": settings.method.name, "data.fingerprint": best.data_fingerprint}
+        if best.step != results["best_step"] or not stated.items() <= results["identity"].items():
+            raise MetasplitError(
+                f"{self.best} is not the checkpoint that {self.results.name} describes. {FROM_THE_LAST}"
+            )
 
 
 def folders_under(root: Path, each_run_once: bool = True) -> Iterator[tuple[Path, list[str]]]:

@@ -138,11 +138,23 @@ def _evaluate(
             "protocol": protocol,
             "per_episode": scores.episodes,
         }
-        if processes.is_rank_zero and not output:
-            run.folder.write(path, evaluation)
-        evaluations.append(evaluation | {"run": str(run.folder.path), "path": str(path)})
+        is_kept = bool(output) or not processes.is_rank_zero or _keep(run.folder, path, evaluation)
+        evaluations.append(evaluation | {"run": str(run.folder.path), "path": str(path) if is_kept else None})
         show(evaluations[-1])
     return evaluations
+
+
+def _keep(folder: RunFolder, path: Path, evaluation: Evaluation) -> bool:
+    """A run that cannot be written to, such as a colleague's, still gives its score."""
+    try:
+        folder.write(path, evaluation)
+    except MetasplitError as error:
+        cause = getattr(error.__cause__, "strerror", error)
+        logger.warning(
+            "Cannot write in %s (%s), so the score is only shown. output=FILE.json keeps it.", folder.path, cause
+        )
+        return False
+    return True
 
 
 def _settings(run: Reopened, changes: dict[str, Any], names_data: bool) -> Settings:

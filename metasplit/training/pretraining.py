@@ -12,7 +12,6 @@ from metasplit.config.identity import Identity, before_the_episodes, short_hash
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
-from metasplit.locks import locked
 from metasplit.models.base import Weights
 from metasplit.models.problem import Learned
 from metasplit.progress_bars import progress_bar
@@ -54,7 +53,7 @@ def pretrain(setup: Setup, episodes: EpisodeSource, origin: Origin) -> Pretraine
     entries = before_the_episodes(origin.identity.entries) | {"precision": setup.hardware.precision}
     name = f"{settings.data.name}_{settings.model.name}_epochs{settings.pretrain.epochs:g}_seed{settings.seed}_"
     folder = RunFolder(Path(settings.out, "pretraining", re.sub(r"[^\w.-]", "-", name) + short_hash(entries)))
-    with locked(folder.lock) if processes.is_rank_zero else contextlib.nullcontext():
+    with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
         if processes.from_rank_zero(folder.has_weights):
             refuse_unverified(Identity(entries, origin.identity.unreadable), folder)
         stored = processes.is_rank_zero and folder.has_weights

@@ -16,7 +16,6 @@ from metasplit.data.episodes import EpisodeSource
 from metasplit.data.open_episodes import open_episodes, with_absolute_paths
 from metasplit.data.store import SPLITS
 from metasplit.files import refuse_inside
-from metasplit.locks import locked
 from metasplit.models.problem import Learned
 from metasplit.paths import user_path
 from metasplit.progress_bars import progress_bar
@@ -58,7 +57,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
     origin = origin_of(setup, episodes.fingerprint, start)
     folder = processes.from_rank_zero(find_folder(origin.identity, settings.out))
 
-    with locked(folder.lock) if processes.is_rank_zero else contextlib.nullcontext():
+    with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
         finished, begun = processes.from_rank_zero((folder.is_finished, folder.has_weights))
         if finished or begun:
             refuse_unverified(origin.identity, folder)

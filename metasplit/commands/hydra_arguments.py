@@ -18,6 +18,8 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.training.extension import CHOICES
 
+OPTIONAL_GROUPS = ("tuned", "experiment", "column")
+
 
 @contextlib.contextmanager
 def lazy_help_allowed() -> Iterator[None]:
@@ -39,6 +41,8 @@ def quote_paths(arguments: Sequence[str]) -> list[str]:
         if key in PATH_KEYS and text not in ("", "null") and not is_quoted(text):
             parts = text.split(",") if sweep and not os.path.exists(text) else [text]
             argument = f"{key}=" + ",".join(QuotedString(part, Quote.single).with_quotes() for part in parts)
+        if key.lstrip("+") in OPTIONAL_GROUPS and text == "null":  # which Hydra takes only from a config file
+            argument = f"{key}=[]"
         # A module's and a method's arguments are the user's own, so they need no "+".
         quoted.append("++" + argument if key.startswith(("model.args.", "method.args.")) else argument)
     return quoted
@@ -56,10 +60,14 @@ def refuse_what_hydra_trips_on(arguments: Sequence[str]) -> None:
         if group in (*GROUPS, *CHOICES):
             swept = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
             for value in (item for each in swept for item in (each if isinstance(each, list) else [each])):
-                if isinstance(value, int | float | list):
+                if isinstance(value, int | float | list | None) and not override.is_delete():
                     known = options(group) or list(recipes())
-                    remedy = "It can only be null" if group == "tuned" else f"Choose from {', '.join(known)}"
-                    raise MetasplitError(f"There is no {group}={value}. {remedy}.")
+                    remedy = (
+                        "It can only be null, and not in a list"
+                        if group == "tuned"
+                        else f"Choose from {', '.join(known)}"
+                    )
+                    raise MetasplitError(f"There is no {group}={'null' if value is None else value}. {remedy}.")
 
 
 def explain(error: Exception) -> str:

@@ -76,8 +76,20 @@ class _Walk:
                 (self.reached if isinstance(value, list | dict | set) else self.departures).append(name + description)
         elif source and name in source.imports and _is_code(value):
             self.departures += [name + description] * (not _is_at(source.imports[name], value))
-        elif source is None or not _is_code(value) or (name in source.assigned and "." not in name):
+        elif source is None or not _is_code(value) or not self._is_as_written(name, value, source):
             self.reached.append(name + description)
+
+    def _is_as_written(self, name: str, value: Any, source: Source) -> bool:
+        """Whether the text accounts for this function, class or module being under this name."""
+        if "." not in name:
+            return name not in source.assigned and (name not in source.defined or _is_named(name, value, source))
+        if source.refers_to(name, value):
+            root = source.references[name][0]
+            if root in source.imports:
+                self.note(root, source.namespace[root], source)
+            return True
+        is_pythons_own = name.endswith("__") and name not in source.defined and name not in source.assigned
+        return is_pythons_own or _is_named(name, value, source)
 
     def _describe(self, value: Any) -> str:
         stream = io.BytesIO()
@@ -128,8 +140,8 @@ class _Walk:
         source = self._source(sys.modules.get(cls.__module__))
         if source and (absent := sorted(name for name in source.members(cls) if name not in vars(cls))):
             self._depart(cls.__module__, repr(absent))
-        for base in cls.__bases__:
-            self.note(f"{cls.__qualname__}.__bases__", base, source)
+        for index, base in enumerate(cls.__bases__):
+            self.note(f"{cls.__qualname__}.bases.{index}", base, source)
         for name, value in vars(cls).items():
             if _is_code(value) or not name.startswith(("__", "_abc_")):
                 self.note(f"{cls.__qualname__}.{name}", value, source)
@@ -187,6 +199,14 @@ def _wrapped(value: Any) -> tuple[Any, ...]:
         return (value.__func__,)
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
     return (wrapped,) if wrapped and not inspect.ismethod(value) else ()
+
+
+def _is_named(name: str, value: Any, source: Source) -> bool:
+    """Whether it is, or wraps, what the source's `def` or `class` of that name made."""
+    if wrapped := _wrapped(value):
+        return _is_named(name, wrapped[0], source)
+    path = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    return path == (source.namespace["__name__"], name)
 
 
 def _is_at(path: str, value: Any) -> bool:

@@ -9,6 +9,7 @@ import yaml
 
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
+from metasplit.importing import locate
 from metasplit.schema import build, merge
 
 _PACKAGE = Path(__file__).parent.parent
@@ -48,10 +49,15 @@ def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords as nested mappings, in which `data="folder"` is `data.name` and `method=ProtoNet` is its path."""
     changes: dict[str, Any] = {}
     for key, value in overrides.items():
-        if key == "method" and (inspect.isclass(value) or inspect.isfunction(value)):
-            value = {"name": value.__name__.lower(), "rule": f"{value.__module__}.{value.__qualname__}"}
+        if key == "method" and not isinstance(value, str | Mapping | None):
+            value = {"rule": _path_of(value), "name": own_name(value.__name__.lower())}
         changes = merge(changes, {key: {"name": value} if key in GROUPS and isinstance(value, str) else value})
     return changes
+
+
+def own_name(name: str) -> str:
+    """Under a built-in method's name, a user's would get that one's settings, and its row in a report."""
+    return f"own-{name}" if name in options("method") else name
 
 
 def options(group: str) -> list[str]:
@@ -72,6 +78,22 @@ def recipe_layer(cases: list[Case], data: str | None, method: str | None) -> dic
             holds = method is None and data in case.get("data", [None])
         values = merge(values, case["set"] if holds else {})
     return values
+
+
+def _path_of(rule: Any) -> str:
+    """A run stores the path alone, so it must lead back to this very object."""
+    if not (inspect.isclass(rule) or inspect.isfunction(rule)):
+        raise MetasplitError(
+            f"method must be a name, a mapping, a class or a function, not a {type(rule).__name__} object. "
+            "A class takes its keywords from method.args."
+        )
+    path = f"{rule.__module__}.{rule.__qualname__}"
+    if "<" in path or locate("method", path) is not rule:
+        raise MetasplitError(
+            f"A run stores its method by name, and {path} does not lead to the one given. Define it at the top level "
+            'of a file or notebook, or assign it there and give method={"name": NAME, "rule": "module.variable"}.'
+        )
+    return path
 
 
 def _cases(recipe: Any, tuned: Any) -> list[Case]:

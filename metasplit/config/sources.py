@@ -1,6 +1,9 @@
 """The text of a user's module as it was imported, and what that text says its names hold."""
 
 import ast
+import builtins
+import contextlib
+import functools
 import inspect
 import sys
 import sysconfig
@@ -18,10 +21,16 @@ _first_read: dict[str, tuple[Any, Any, "Source"]] = {}
 
 
 class Source:
-    """A name is qualified as Python does it: SCALE, Net.width, or Net.forward.scale for a default argument."""
+    """A name is qualified as Python does it: SCALE, Net.width, or Net.forward.scale for a default argument.
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    The first base of a class is Net.bases.0.
+    """
+
+    def __init__(self, text: str, namespace: dict[str, Any]) -> None:
+        self.text, self.namespace = text, namespace
+        self.defined: set[str] = set()
+        self.references: dict[str, list[str]] = {}
+        """Where the text gives a value by its name, such as nn.ReLU, the parts of that name."""
         self.literals: dict[str, Any] = {}
         self.assigned: Counter[str] = Counter()
         self.imports: dict[str, str] = {}
@@ -40,6 +49,13 @@ class Source:
         code = function.__code__
         return code in self._codes and self._first_lines.get(code.co_qualname) in (None, code.co_firstlineno)
 
+    def refers_to(self, name: str, value: Any) -> bool:
+        """Whether the text gives `name` by another name, which holds `value`."""
+        with contextlib.suppress(KeyError, AttributeError):
+            root, *attributes = self.references[name]
+            return functools.reduce(getattr, attributes, (vars(builtins) | self.namespace)[root]) is value
+        return False
+
     def members(self, cls: type) -> set[str]:
         """The methods and constants that the text gives a class."""
         names = (name.rpartition(".") for name in (*self._first_lines, *self.assigned))
@@ -47,6 +63,8 @@ class Source:
 
     def _read(self, parent: ast.AST, scope: str) -> None:
         for node in ast.iter_child_nodes(parent):
+            if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+                self.defined.add(scope + node.name)
             if isinstance(node, FUNCTIONS):
                 is_certain = isinstance(parent, ast.Module | ast.ClassDef) and not node.decorator_list
                 self._first_lines[scope + node.name] = node.lineno if is_certain else None
@@ -55,6 +73,8 @@ class Source:
                 for argument, default in (*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True)):
                     self._read_value(f"{scope}{node.name}.{argument.arg}", default)
             elif isinstance(node, ast.ClassDef):
+                for index, base in enumerate(node.bases or [ast.Name("object")]):
+                    self._read_value(f"{scope}{node.name}.bases.{index}", base)
                 self._read(node, f"{scope}{node.name}.")
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 if not (isinstance(parent, ast.AnnAssign) and parent.value is None):
@@ -65,6 +85,8 @@ class Source:
                 self._read(node, scope)
 
     def _read_value(self, name: str, node: ast.expr | None) -> None:
+        if isinstance(node, ast.Name | ast.Attribute):
+            self.references[name] = ast.unparse(node).split(".")
         # Not literal_eval, which refuses 1 / 3. Without names and calls, nothing else can run.
         if node is not None and not any(isinstance(part, NOT_LITERAL) for part in ast.walk(node)):
             self.literals[name] = eval(compile(ast.Expression(node), "", "eval"), {})
@@ -88,7 +110,7 @@ def source_of(module: ModuleType | None) -> Source | None:
         return source
     if (text := text_on_disk(module)) is None:
         return None
-    _first_read[module.__name__] = module, module.__spec__, Source(text)
+    _first_read[module.__name__] = module, module.__spec__, Source(text, vars(module))
     return _first_read[module.__name__][2]
 
 

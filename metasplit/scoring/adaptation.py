@@ -67,7 +67,13 @@ def adapted_module(
 
 
 def _checked_images(given: Any, channels: int, size: int) -> Tensor:
-    images = torch.stack(list(map(torch.as_tensor, given))) if isinstance(given, list) else torch.as_tensor(given)
+    try:
+        images = torch.stack(list(map(torch.as_tensor, given))) if isinstance(given, list) else torch.as_tensor(given)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise MetasplitError(
+            f"images must be one tensor of (N, {channels}, {size}, {size}), or a list of its rows. For files, use "
+            "metasplit.predict."
+        ) from error
     if images.shape[1:] != (channels, size, size):
         raise MetasplitError(
             f"images has shape {tuple(images.shape)}, but this run takes (N, {channels}, {size}, {size}). "

@@ -1,5 +1,6 @@
 """A run's name follows the code that runs, and every setting that matters."""
 
+import functools
 import importlib
 import os
 import sys
@@ -11,16 +12,20 @@ import pytest
 import metasplit
 from metasplit import MetasplitError
 from metasplit.config import identity
+from metasplit.config.code import identify
 from metasplit.config.composition import compose
 from metasplit.config.setup import plan_of
+from metasplit.importing import locate
 from metasplit.meta import rules
 from metasplit.schema import TEST_SCORE, WEIGHTS
+from tests.helpers import arguments, results_in
 
 QUICK = {"data": "linear", "steps": 1, "meta_batch": 2, "eval.episodes": 2, "eval.val_episodes": 2, "inner.steps": 2}
 OWN = QUICK | {"method": {"name": "own", "rule": "mine.rule"}}
 CODE = """
 import torch
 from torch import sinh as squash
+from torch import exp as alias
 from metasplit.meta import Outcome, adapt
 
 SCALE, TABLE, TENSOR = 1.0, {"a": 1.0}, torch.ones(1)
@@ -31,17 +36,48 @@ class Helper:
     def factor(self):
         return 1.0 * self.share
 
+class Other:
+    def factor(self):
+        return 2.0
+
+class Child(Helper):
+    bend = torch.cos
+
+def same(value):
+    return value
+
 def times(number):
     return lambda value: number * value
 
 scaled = times(1.0)
 
-def rule(task, w0, default=1.0):
+def rule(task, w0, default=1.0, curve=torch.sin, again=alias):
     weights, _ = adapt(task, w0)
+    default = same(again(curve(Child.bend(torch.tensor(default)))))
     return Outcome(scaled(SCALE * TABLE["a"] * TENSOR * default * Helper().factor()) * squash(w0 - weights), weights)
 """
+SPELLED_OUT = """
+class Block:
+    def __call__(self, x, act=tanh, kind=float):
+        return act(x)
+
+class Net(nn.Module):
+    Norm = nn.BatchNorm2d
+
+    def __init__(self, block=Block):
+        super().__init__()
+
+    @property
+    def size(self):
+        return 1
+
+    @staticmethod
+    def make():
+        return Net()
+"""
 ONES = ["SCALE, TABLE, TENSOR = 1", '"a": 1', "share = 1", "return 1", "times(1", "default=1"]
-EDITED = [*(CODE.replace(one, one + "2") for one in ONES), CODE.replace("ones", "zeros"), CODE.replace("sinh", "tanh")]
+NAMES = {"ones": "zeros", "sinh": "tanh", "torch.sin": "torch.tan", "cos": "tan", "(Helper)": "(Other)", "exp": "log"}
+EDITED = [*(CODE.replace(one, one + "2") for one in ONES), *(CODE.replace(*pair) for pair in NAMES.items())]
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +144,47 @@ def test_a_global_that_is_set_from_outside_and_a_helpers_file_name_the_run():
     assert len({first, second, name_of()}) == 3
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "Child.bend = torch.tan",
+        "Child.added = torch.tan",
+        "Helper.factor = Other.factor",
+        "same = torch.tanh",
+        "Helper = Other",
+        "rule.__defaults__ = 1.0, torch.tan, alias",
+    ],
+)
+def test_a_function_or_class_that_is_swapped_from_outside_names_the_run(change):
+    write("mine", CODE)
+    first = name_of()
+    exec(change, vars(sys.modules["mine"]))
+    assert name_of() != first
+
+
+def test_names_that_the_file_spells_out_leave_the_released_hash():
+    write("mine", "from torch import nn, tanh\n" + SPELLED_OUT)
+    assert identify(locate("model", "mine.Net")).reaches is None
+
+
+def test_a_method_given_as_an_object_is_the_one_that_runs():
+    module = notebook(CODE)
+    assert compose({"method": module.rule}).method.rule == "mine.rule"
+    wrapper, earlier = functools.wraps(module.rule)(lambda task, w0: None), module.rule
+    exec(CODE, vars(module))
+    for rule in (wrapper, earlier, module.scaled):
+        with pytest.raises(MetasplitError, match="does not lead to the one given"):
+            compose({"method": rule})
+    with pytest.raises(MetasplitError, match=r"keywords from method\.args"):
+        compose({"method": rules.Reptile()})
+
+
+def test_an_own_method_does_not_pass_for_the_built_in_one_of_its_name():
+    module = notebook("from metasplit.meta import Method\nclass Anil(Method): pass\nclass Mine(Method): pass")
+    anil, mine = (compose({"data": "folder", "method": method}) for method in (module.Anil, module.Mine))
+    assert (anil.method.name, anil.method.adapt, anil.lam, anil.inner) == ("own-anil", "all", mine.lam, mine.inner)
+
+
 def test_a_run_is_not_reused_where_its_code_cannot_be_identified():
     notebook(CODE.replace("default *", "next(stream) *") + "stream = (1.0 for _ in range(99))")
     metasplit.train(**OWN)
@@ -139,3 +216,16 @@ def test_a_correction_makes_again_what_it_touched(monkeypatch, affects, resumed)
     again = metasplit.train(**QUICK, lam=1.0)
     assert again.path != touched.path and again.results["resumed_from_step"] == resumed
     assert metasplit.train(**QUICK, lam=2.0).path == other.path
+
+
+@pytest.mark.parametrize("others", [[], ["experiment=null", "column=null"]], ids=str)
+def test_tuned_null_leaves_out_the_settings_of_single_methods(tiny, cli, others):
+    cli("train", *arguments(tiny), "steps=0", "tuned=null", *others)
+    (name,) = results_in("runs")
+    assert metasplit.train(**tiny | {"steps": 0}, tuned=None).path.name == name
+    assert metasplit.train(**tiny | {"steps": 0}).path.name != name
+
+
+@pytest.mark.parametrize("group", ["method", "recipe"])
+def test_null_for_a_group_that_needs_a_choice_is_refused(cli, group):
+    assert f"There is no {group}=null" in cli("train", f"{group}=null", fails=True)

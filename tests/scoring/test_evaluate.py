@@ -110,3 +110,6 @@ def test_run_adapt_gives_a_plain_inductive_module_that_labels_as_predict_does(ti
     torch.testing.assert_close(classifier(new[:1]), classifier(new)[:1])
     with pytest.raises(MetasplitError, match="floats from 0 to 1"):
         run.adapt(255 * known, [0, 1] * 5)
+    for images in ([], ["0.png", "1.png"], [known[0], known[1, :, :8]]):
+        with pytest.raises(MetasplitError, match="must be one tensor"):
+            run.adapt(images, [0, 1])

@@ -8,6 +8,7 @@ import torch
 
 import metasplit
 from metasplit import MetasplitError
+from metasplit.runs.progress import Validation
 from metasplit.training.step import MetaStep
 from tests.helpers import arguments, contents, make_pictures, results_in, weights_of, write_split_folders
 
@@ -30,6 +31,15 @@ def test_ten_steps_extended_to_twenty_end_as_twenty_do(tiny, every):
     assert (longer.results["resumed_from_step"], longer.path.name) == (10, straight.path.name)
     assert_same_end(longer, straight)
     assert contents(first.path) == before
+
+
+def test_the_best_checkpoint_comes_back_when_the_closing_validation_had_beaten_it(tiny, monkeypatch):
+    monkeypatch.setattr(Validation, "merit", property(lambda validation: {2: 1, 3: 2, 4: 0}[validation.step]))
+    settings = tiny | CONSTANT | {"eval.every": 2}
+    first = metasplit.train(**settings | {"steps": 3})
+    longer = metasplit.train(extend=first, steps=4)
+    assert (first.results["best_step"], longer.results["best_step"]) == (3, 2)
+    assert_same_end(longer, metasplit.train(**settings, out="straight"))
 
 
 def test_a_decayed_run_that_is_extended_is_not_taken_for_a_straight_one(tiny):

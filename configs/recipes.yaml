@@ -19,3 +19,14 @@ short:
     method: [train-train-implicit]
     set:
       inner: {lr: 0.03}
+  # Both papers take one wide task a step. The rates are ours. A folder keeps the small task, which any can give.
+  - data: [omniglot]
+    method: [protonet, r2d2]
+    set: {train_way: 60, train_queries: 5, meta_batch: 1}
+  - data: [mini-imagenet, tiered-imagenet, cifar-fs]
+    method: [protonet, r2d2]
+    set: {train_way: 20, train_queries: 15, meta_batch: 1}
+  # Its one step starts from a zero head, and so must be longer than each of several.
+  - data: [omniglot]
+    method: [meta-sgd]
+    set: {train_queries: 5, inner: {lr: 0.4}}

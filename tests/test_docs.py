@@ -78,6 +78,16 @@ def test_the_own_images_example(cli, folders):
     assert len(Path("labels.csv").read_text().splitlines()) == 9
 
 
+def test_the_frozen_timm_example(cli, folders):
+    pytest.importorskip("timm")
+    commands = blocks("methods.md", "sh")[1].replace("\\\n", "").replace("resnet18.a1_in1k", "test_resnet")
+    train, predict = re.sub("PHOTOS|EXAMPLES|NEW", lambda name: name[0].lower(), commands).splitlines()
+    cli(*shlex.split(train)[1:], *arguments(SHORT))
+    (run,) = Path("runs").glob("baseline*")
+    cli(*predict.replace("RUN_DIR", str(run)).split()[1:])
+    assert len(Path("labels.csv").read_text().splitlines()) == 9
+
+
 def test_every_key_is_documented():
     pages = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
     written = set(re.findall(r"`([\w.]+?)(?:\.\*)?[`=]", pages))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -63,10 +63,17 @@ def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
 def plan_of(settings: Settings) -> Plan:
     chosen = settings.method
     method = make_method(find_rule(chosen.rule), chosen.args, chosen.name)
-    if settings.steps and not method.trains_on_episodes:
-        raise MetasplitError(f"method={chosen.name} trains on no episodes. Set steps=0, and pretrain.epochs instead.")
     request = SplitRequest(*settings.train_shape, chosen.split, settings.inner_share, settings.cv)
     return make_plan(method, chosen, request, settings.lam, settings.inner, settings.cg, settings.eval.inner_steps)
+
+
+def without_unused_steps(settings: Settings) -> Settings:
+    """So that one sweep, with one `steps`, can hold methods that train on episodes and methods that do not."""
+    if plan_of(settings).method.trains_on_episodes:
+        return settings
+    if settings.extend is not None:
+        raise MetasplitError(f"method={settings.method.name} has no episodes to extend. Raise pretrain.epochs instead.")
+    return replace(settings, steps=0)
 
 
 def hardware_of(settings: Settings, trained_in: str | None = None) -> Hardware:

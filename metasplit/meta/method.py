@@ -36,7 +36,7 @@ class Method:
     takes_inner_steps = True
     """Whether `inner.*` and `eval.inner_steps` matter, and so belong to the identity of a run."""
     trains_on_episodes = True
-    """If not, `steps` must be 0, and the method is its test-time adaptation alone."""
+    """If not, `steps` is taken as 0, and the method is its test-time adaptation alone."""
     plain_sgd = False
     """Whether its inner steps are SGD at a fixed rate, without the safeguard."""
 

@@ -56,6 +56,10 @@ class MetaLearner:
         )
         chosen = self._settings.method
         self._method = make_method(find_rule(chosen.rule) if self._is_named else method, chosen.args, chosen.name)
+        if not self._method.trains_on_episodes:
+            raise MetasplitError(f"method={chosen.name} has no meta-gradient. Choose another, or use metasplit.train.")
+        if loss and self._settings.inner.optimizer == "ridge" and self._method.takes_inner_steps:
+            raise MetasplitError("The ridge head has the squared loss, inside and out. Drop loss, or use method=r2d2.")
         self._vectorised = True
         self._before_any_update: Learned | None = None
         self._is_watching = True

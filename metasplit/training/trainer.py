@@ -11,7 +11,7 @@ from pathlib import Path
 
 from metasplit.config.limits import check_memory
 from metasplit.config.settings import Settings
-from metasplit.config.setup import Setup, hardware_of, set_up
+from metasplit.config.setup import Setup, hardware_of, set_up, without_unused_steps
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.open_episodes import open_episodes, with_absolute_paths
 from metasplit.data.store import SPLITS
@@ -44,7 +44,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
     """Checks everything, finds the run's folder, and starts, resumes or skips it. Returns the folder."""
     for key, path in (("out", settings.out), ("init_from", settings.init_from)):
         user_path(key, path or ".")
-    setup = set_up(settings)
+    setup = set_up(settings := without_unused_steps(settings))
     check_memory(settings, setup.hardware.device, training=True)
     setup.problem(settings.train_shape[0])  # refuses a method that does not suit the model, before the data is read
     start = starting_checkpoint(setup)
@@ -205,8 +205,8 @@ class Trainer:
             for name, value in (figures | {"gradient_norm": gradient.norm()}).items():
                 if value.isfinite():
                     values[name].append(float(value))
-        first = best.step * self._settings.meta_batch
-        features = self._step.feature_figures(parameters, range(first, first + DIAGNOSED_TASKS))
+        first, count = best.step * self._settings.meta_batch, min(DIAGNOSED_TASKS, self._settings.eval.val_episodes)
+        features = self._step.feature_figures(parameters, range(first, first + count))
         values |= {name: [float(value)] for name, value in features.items() if value.isfinite()}
         return {name: statistics.fmean(finite) for name, finite in values.items()}
 

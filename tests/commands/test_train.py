@@ -41,9 +41,9 @@ def test_a_sweep_equals_its_jobs_alone_and_skips_finished_ones(cli, tiny):
     assert scores_in("alone").items() < scores_in("runs").items()
 
 
-def test_all_eight_methods_run_in_one_sweep(cli, tiny):
+def test_all_methods_run_in_one_sweep(cli, tiny):
     cli("train", "-m", *arguments(tiny | {"steps": 2}), "method=" + ",".join(options("method")))
-    assert len({results["test"]["loss"] for results in results_in("runs").values()}) == 8
+    assert len({results["test"]["loss"] for results in results_in("runs").values()}) == len(options("method"))
 
 
 def test_a_failed_job_logs_its_cause_and_the_others_run(cli, tiny):

@@ -264,6 +264,32 @@ def test_predict_and_the_adapted_module_agree_and_are_inductive(tiny, pictures, 
         assert diagnostics["feature_norm"] == pytest.approx(change["model.feature_length"], 1e-4)
 
 
+def test_baseline_is_pretraining_and_a_ridge_head_whatever_steps_says(tiny):
+    settings = tiny | {"pretrain.epochs": 2, "pretrain.batch": 8}
+    run = metasplit.train(**settings | {"method": "baseline"})
+    same = metasplit.train(**settings | RIDGE | {"steps": 0, "lam": 0.03, "model.feature_length": 1})
+    assert (run.results["tasks"], run.results["test"]) == (0, same.results["test"]) and run.results["images_seen"] > 0
+    assert metasplit.train(**settings | {"method": "baseline", "steps": 0}).path == run.path
+    with pytest.raises(MetasplitError, match="no episodes"):
+        metasplit.train(extend=run.path, steps=5)
+
+
+@pytest.mark.parametrize(("method", "inner"), [("protonet", {}), ("r2d2", {}), ("meta-sgd", {}), ("train-val", RIDGE)])
+def test_a_meta_learner_learns_with_each_head(method, inner):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, WAY))
+    learner = metasplit.MetaLearner(net, method, inner={"optimizer": "ridge"} if inner else None)
+    optimizer, y, losses = torch.optim.Adam(learner.parameters(), 0.03), torch.arange(WAY).repeat(16, 4), []
+    for _ in range(40):
+        x = torch.randn(16, 12, 8)
+        x[..., :2] = x[..., :2] / 10 + torch.randn(16, WAY, 2).repeat(1, 4, 1)  # the other six are noise
+        optimizer.zero_grad()
+        losses.append(learner.backward(x[:, :6], y[:, :6], x[:, 6:], y[:, 6:])["loss"])
+        optimizer.step()
+    assert sum(losses[-5:]) < 0.85 * sum(losses[:5])
+    with pytest.raises(MetasplitError, match="squared loss"):
+        metasplit.MetaLearner(net, inner={"optimizer": "ridge"}, loss=F.cross_entropy)
+
+
 def test_effective_rank_is_that_of_the_singular_values():
     x = torch.randn(2, 7, 5, dtype=torch.float64) + 3
     values, figures = torch.linalg.svdvals(x - x.mean(1, keepdim=True)), diagnose_features(x)

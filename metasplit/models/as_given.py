@@ -1,5 +1,6 @@
 """A module and a loss exactly as the user gave them, on inputs of any kind."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -47,7 +48,7 @@ class ModuleAsGiven(Model):
         return self._run(functools.partial(head_input, self._head_name), weights, batch)
 
     def forward(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
-        return self._run(call, weights, batch)
+        return self._run(_outputs, weights, batch)
 
     def mean_loss(self, outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
         together = self._vectorised and len(outputs) > 1
@@ -66,3 +67,22 @@ class ModuleAsGiven(Model):
         if self._vectorised and len(batch) > 1:
             return vmap(run, randomness="different")(tensors, batch)
         return torch.stack([run({name: value[k] for name, value in tensors.items()}, x) for k, x in enumerate(batch)])
+
+
+def last_linear_to_run(module: nn.Module, inputs: Tensor) -> str | None:
+    """Which need not be the last that the module defines."""
+    names = {layer: name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+    ran: list[str] = []
+    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for layer in names:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: ran.append(names[layer])))
+        call(module, {name: value.clone() for name, value in module.named_buffers()}, inputs)
+    return ran[-1] if ran else None
+
+
+def _outputs(module: nn.Module, weights: Weights, inputs: Tensor) -> Tensor:
+    if not isinstance(outputs := call(module, weights, inputs), Tensor):
+        raise MetasplitError(
+            f"The module returns a {type(outputs).__name__}. Wrap it in one that returns the one tensor for the loss."
+        )
+    return outputs

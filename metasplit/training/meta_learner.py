@@ -1,7 +1,6 @@
 """Meta-learning inside the user's own loop: their module, their loss, their optimiser, and no run folder."""
 
 import contextlib
-import copy
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from metasplit.config.composition import compose
+from metasplit.config.composition import compose, own_name
 from metasplit.errors import MetasplitError
 from metasplit.meta.plan import find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
-from metasplit.models.as_given import Loss, ModuleAsGiven
+from metasplit.models.as_given import Loss, ModuleAsGiven, last_linear_to_run
+from metasplit.models.calling import copy_of
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.numerics import plain_attention
+from metasplit.training.given_tasks import joined, refuse_regression, require_labels
 from metasplit.training.step import summed_gradients
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class MetaLearner:
 
     `method` is a name, a `Method` or a rule function. `lam`, `inner`, `cg` and `cv` are the keys of `train`.
     `loss(outputs, targets)` is one task's mean loss. `head` names the layer that `anil` adapts, by default the last
-    `nn.Linear`.
+    `nn.Linear` to run.
     """
 
     def __init__(
@@ -45,9 +46,12 @@ class MetaLearner:
     ) -> None:
         if not isinstance(module, nn.Module):
             raise MetasplitError(f"MetaLearner needs an nn.Module, not a {type(module).__name__}.")
+        if isinstance(loss, type):
+            raise MetasplitError(f"loss is the class {loss.__name__}. Give an object of it: {loss.__name__}().")
+        self._has_own_loss, self._seeks_head = loss is not None, head is None
         self.module, self._loss, self._head = module, loss or F.cross_entropy, head
         self._is_named = isinstance(method, str | Mapping)
-        name = getattr(method, "__name__", type(method).__name__)
+        name = own_name(getattr(method, "__name__", type(method).__name__))
         given = {"lam": lam, "inner": inner, "cg": cg, "cv": cv}
         self._settings = compose(
             {key: value for key, value in given.items() if value is not None}
@@ -80,7 +84,8 @@ class MetaLearner:
 
         Every tensor is (tasks, examples, ...). A method without a split joins the two sets.
         """
-        inputs, targets = _joined(x, y, x_val, y_val)
+        inputs, targets = joined(x, y, x_val, y_val)
+        self._look_at(inputs, targets, x.shape[1])
         self._warn_if_the_state_is_left_out()
         try:
             gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], self._vectorised)
@@ -97,17 +102,32 @@ class MetaLearner:
 
     def adapt(self, x: Tensor, y: Tensor) -> nn.Module:
         """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
-        inputs, targets = _joined(*(part[None] if isinstance(part, Tensor) else part for part in (x, y)))
+        inputs, targets = joined(*(part[None] if isinstance(part, Tensor) else part for part in (x, y)))
+        self._look_at(inputs, targets, len(x))
         problem = self._problem()
         with self._switches():
             weights = problem.adapt(problem.pack(self._learned()), problem.objective(inputs, targets))
         _require_finite(weights)
-        adapted = copy.deepcopy(self.module)
+        adapted = copy_of(self.module)
         with torch.no_grad():
             for name, value in problem.layout.unflatten(weights[0]).items():
                 adapted.get_parameter(name).copy_(value)
             _take_statistics(adapted, x)
         return adapted
+
+    def _look_at(self, inputs: Tensor, targets: Tensor, n1: int) -> None:
+        """Finds the head on the first tasks, and refuses targets that the method would misread."""
+        if self._seeks_head:
+            self._head, self._seeks_head = last_linear_to_run(self.module, inputs[0]), False
+        chosen, is_ridge = self._settings.method, self._settings.inner.optimizer == "ridge"
+        solves_for_labels = self._is_named and not self._method.takes_inner_steps
+        if solves_for_labels or (is_ridge and not targets.is_floating_point()):
+            classes = self._problem().objective(inputs, targets).classes
+            require_labels(targets, classes, chosen.name)
+            if chosen.rule == "protonet" and any(len(task.unique()) < classes for task in targets[:, :n1]):
+                raise MetasplitError(f"method=protonet needs an example in x for each of the head's {classes} outputs.")
+        elif not (is_ridge or self._has_own_loss):
+            refuse_regression(targets)
 
     def _warn_if_the_state_is_left_out(self) -> None:
         """An optimiser over `module.parameters()` would quietly turn Meta-SGD into MAML."""
@@ -168,31 +188,21 @@ class MetaLearner:
             yield
 
 
-def _joined(x: Any, y: Any, x_val: Any = None, y_val: Any = None) -> tuple[Tensor, Tensor]:
-    sets = [(x, y)] if x_val is None and y_val is None else [(x, y), (x_val, y_val)]
-    if not all(isinstance(part, Tensor) for pair in sets for part in pair):
-        raise MetasplitError("x and y must be tensors, and so must both of x_val and y_val if either is given.")
-    for inputs, targets in sets:
-        alike = all(a.shape[:1] + a.shape[2:] == b.shape[:1] + b.shape[2:] for a, b in ((inputs, x), (targets, y)))
-        if not alike or min(inputs.ndim, targets.ndim) < 2 or inputs.shape[:2] != targets.shape[:2] or not x.numel():
-            shapes = ", ".join(str(tuple(part.shape)) for pair in sets for part in pair)
-            raise MetasplitError(
-                f"The tensors have the shapes {shapes}. Inputs and targets must both lead with (tasks, examples), "
-                "which for `adapt` is (examples) alone, and two sets may differ only in their number of examples."
-            )
-    return torch.cat([inputs.detach() for inputs, _ in sets], 1), torch.cat([part.detach() for _, part in sets], 1)
-
-
 def _take_statistics(module: nn.Module, x: Tensor) -> None:
-    """For the layers that are in training mode, so that `.eval()` then gives an inductive classifier."""
-    layers = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
-    momenta = [layer.momentum for layer in layers]
-    for layer in layers:
-        layer.momentum = 1.0
-    if layers:
+    """For the layers that are in training mode, so that `.eval()` then gives the same outputs for `x`."""
+
+    def take(layer: Any, arguments: tuple[Tensor, ...], _: Tensor) -> None:
+        # The layer's own update would store the unbiased variance, which is not the one that it divides by.
+        variance, mean = torch.var_mean(arguments[0].transpose(0, 1).flatten(1), dim=1, correction=0)
+        layer.running_mean.copy_(mean)
+        layer.running_var.copy_(variance)
+
+    norms = (layer for layer in module.modules() if isinstance(layer, _BatchNorm))
+    hooks = [layer.register_forward_hook(take) for layer in norms if layer.training and layer.track_running_stats]
+    if hooks:
         module(x)
-    for layer, momentum in zip(layers, momenta, strict=True):
-        layer.momentum = momentum
+    for hook in hooks:
+        hook.remove()
 
 
 def _require_finite(values: Tensor) -> Tensor:

@@ -90,6 +90,36 @@ def test_maml_adds_the_gradient_of_a_plain_unrolled_loop_and_changes_nothing_els
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.body = nn.Linear(4, 3), nn.Linear(5, 4)
+
+    def forward(self, x):
+        return self.fc(self.body(x).tanh())
+
+
+def test_the_head_is_the_last_linear_layer_to_run():
+    module = HeadFirst()
+    adapted = MetaLearner(module, "anil").adapt(torch.randn(6, 5), torch.arange(6) % 3)
+    moved = [name for name, value in module.named_parameters() if not torch.equal(value, adapted.get_parameter(name))]
+    assert moved == ["fc.weight", "fc.bias"]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_the_adapted_copy_is_the_same_function_of_its_examples_after_eval():
+    module, x = normalised(), torch.randn(4, 5)
+    nn.utils.weight_norm(module[3])  # which keeps a tensor that `deepcopy` refuses
+    adapted = MetaLearner(module, "maml").adapt(x, torch.arange(4) % 3)
+    inductive = adapted.eval()(x)
+    torch.testing.assert_close(inductive, adapted.train()(x))
+
+
+def test_probabilities_serve_as_targets_of_the_default_loss():
+    x, y, learner = torch.randn(2, 8, 5), torch.randint(3, (2, 8)), MetaLearner(nn.Linear(5, 3))
+    assert learner.backward(x, F.one_hot(y, 3).float())["loss"] == pytest.approx(learner.backward(x, y)["loss"])
+
+
 def test_a_method_without_a_split_joins_the_sets():
     x, y, module = torch.randn(2, 8, 5), torch.randint(3, (2, 8)), nn.Linear(5, 3)
     learner = MetaLearner(module, "train-train")
@@ -104,6 +134,13 @@ def test_a_method_without_a_split_joins_the_sets():
         (lambda m, x, y: MetaLearner(m).backward(x.numpy(), y), "must be tensors"),
         (lambda m, x, y: MetaLearner(m).backward(x * torch.nan, y), "not finite"),
         (lambda m, x, y: MetaLearner(m, loss=lambda o, t: o[:, 0]).backward(x, y), "mean loss"),
+        (lambda m, x, y: MetaLearner(m, loss=nn.MSELoss), r"MSELoss\(\)"),
+        (lambda m, x, y: MetaLearner(nn.Sequential(m, nn.Linear(3, 1))).backward(x, x[..., :1]), "not probabilities"),
+        (lambda m, x, y: MetaLearner(m).adapt(x[0], x[0, :, :3]), "not probabilities"),
+        (lambda m, x, y: MetaLearner(m, "r2d2", loss=half_squared).backward(x, y / 2, x, y / 2), "whole number from"),
+        (lambda m, x, y: MetaLearner(m, inner={"optimizer": "ridge"}).backward(x, y + 1), "from 0 to 2"),
+        (lambda m, x, y: MetaLearner(m, "protonet").backward(x, y % 2, x, y), "each of the head's 3"),
+        (lambda m, x, y: MetaLearner(nn.Sequential(m, nn.RNN(3, 3))).backward(x, y), "returns a tuple"),
         (lambda m, x, y: MetaLearner(m, "imaml"), "Choose from"),
         (lambda m, x, y: MetaLearner(m, inner={"step": 3}), r"inner\.steps"),
         (lambda m, x, y: MetaLearner(m.requires_grad_(False)), "no parameter to learn"),

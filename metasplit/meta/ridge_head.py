@@ -32,10 +32,10 @@ def target_rows(targets: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
     return (targets[..., None] == torch.arange(outputs, device=targets.device)).to(dtype)
 
 
-def squared_loss(outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
-    """½·mean‖ŷ − y‖² for each task, which is 0 without examples."""
-    losses = (outputs - target_rows(targets, outputs.shape[-1], outputs.dtype)).square().sum(-1)
-    return (losses if importance is None else losses * importance).sum(1) / (2 * max(targets.shape[1], 1))
+def squared_loss(residuals: Tensor, importance: Tensor | None) -> Tensor:
+    """½·mean‖y − ŷ‖² for each task, which is 0 without examples."""
+    losses = residuals.square().sum(-1)
+    return (losses if importance is None else losses * importance).sum(1) / (2 * max(residuals.shape[1], 1))
 
 
 def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -69,6 +69,4 @@ def exact_gradient(task: Task, w0: Tensor, envelope: bool) -> Outcome:
 
 def _change(examples: Objective, features: Tensor, start: Tensor, bias: Tensor | None, lam: float) -> Tensor:
     """W − W0, which is the ridge fit to what W0 leaves unexplained."""
-    outputs = linear_head(features, start, bias)
-    left = target_rows(examples.targets, outputs.shape[-1], outputs.dtype) - outputs
-    return ridge(features, left, lam, examples.importance)
+    return ridge(features, examples.residuals(linear_head(features, start, bias)), lam, examples.importance)

@@ -42,6 +42,9 @@ class Objective(Protocol):
 
     def outputs(self, weights: Tensor) -> Tensor: ...
 
+    def residuals(self, outputs: Tensor) -> Tensor:
+        """y − ŷ, as (tasks, examples, outputs). y is one-hot, and is centred where the features are."""
+
     def loss_of(self, outputs: Tensor) -> Tensor:
         """The model's own loss or, with `inner.optimizer=ridge`, the squared one."""
 

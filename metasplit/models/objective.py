@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
-from metasplit.meta.ridge_head import linear_head, squared_loss
+from metasplit.meta.ridge_head import linear_head, squared_loss, target_rows
 from metasplit.models.base import Model
 from metasplit.models.fixed_length import at_length
 from metasplit.models.layout import Layout
@@ -109,9 +109,15 @@ class ModelObjective:
         statistics = statistics_from.prepared if statistics_from and self._model.uses_batch_statistics else None
         return self._model.forward(self._layout.unflatten(weights), self.prepared, statistics)
 
+    def residuals(self, outputs: Tensor) -> Tensor:
+        # Centred features could fit the targets' mean only by growing lopsided, which an unsplit arm would learn.
+        mean = 0 if self._form.feature_length is None else 1 / outputs.shape[-1]
+        return target_rows(self.targets, outputs.shape[-1], outputs.dtype) - mean - outputs
+
     def loss_of(self, outputs: Tensor) -> Tensor:
-        mean_loss = squared_loss if self._form.squared_loss else self._model.mean_loss
-        return mean_loss(outputs, self.targets, self.importance)
+        if self._form.squared_loss:
+            return squared_loss(self.residuals(outputs), self.importance)
+        return self._model.mean_loss(outputs, self.targets, self.importance)
 
     def loss(self, weights: Tensor) -> Tensor:
         return self.loss_of(self.outputs(weights))

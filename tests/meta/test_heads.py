@@ -36,9 +36,9 @@ def features(weights, support, queries, length):
     return both if length is None else [length * F.normalize(one - both[0].mean(0)) for one in both]
 
 
-def primal_ridge(x, labels, lam, start):
+def primal_ridge(x, labels, lam, start, mean=0):
     system = x.T @ x / len(x) + lam * torch.eye(x.shape[1], dtype=x.dtype)
-    return torch.linalg.solve(system, x.T @ F.one_hot(labels).double() / len(x) + lam * start.T).T
+    return torch.linalg.solve(system, x.T @ (F.one_hot(labels).double() - mean) / len(x) + lam * start.T).T
 
 
 def squared(outputs, labels):
@@ -80,8 +80,9 @@ def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(ti
     def plain(learned, support, labels, queries, answers, penalised=False):
         start = learned.weights["head.weight"]
         inner, outer = features(learned.weights, support, queries, length)
-        head = primal_ridge(inner, labels, LAM, start)
-        return squared(outer @ head.T, answers) + penalised * LAM / 2 * (head - start).square().sum()
+        mean = 1 / WAY if length else 0
+        head = primal_ridge(inner, labels, LAM, start, mean)
+        return squared(outer @ head.T + mean, answers) + penalised * LAM / 2 * (head - start).square().sum()
 
     case = Case(tiny | EXACT | RIDGE | {"method": arm, "model.feature_length": length, "compute.chunk": chunk})
     figures = case.check_gradient(lambda *task: plain(*task, penalised=arm == "train-train"))

@@ -1,5 +1,6 @@
 """Layouts beyond the published files of the benchmarks: each gives the right pixels in the right split."""
 
+import itertools
 import json
 import shutil
 from collections import defaultdict
@@ -111,6 +112,27 @@ LISTS = {
     "CSV of one column with a header": lambda: three("root/{}.csv", lambda names: ["Class", *names]),
     "one CSV of images": lambda: write(
         "root/all.csv", ["subset,img,category", *rows(lambda split, name, file: f"{split},{name}/{file},{name}")]
+    ),
+    "one CSV with a column for each split": lambda: write(
+        "root/s.csv", ["Train,Val,Test,Notes", *map(",".join, itertools.zip_longest(*PICTURES.values(), fillvalue=""))]
+    ),
+    "CSV of classes on one line": lambda: three("root/{}.csv", lambda names: [",".join(names)]),
+    "CSV of classes from pandas": lambda: three("root/{}.csv", lambda c: [",0", *(f"{NUMBER[n]},{n}" for n in c)]),
+    "text of numbers and classes": lambda: three("root/{}.txt", lambda names: [f"{NUMBER[n]} {n}" for n in names]),
+    "text of classes and numbers": lambda: three("root/{}.txt", lambda names: [f"{n} {NUMBER[n]}" for n in names]),
+    "text of wnids and words": lambda: three("root/{}.txt", lambda names: [f"{n} finch, linnet" for n in names]),
+    "text of numbers and paths": lambda: three(
+        "root/{}.txt", lambda names: [f"{NUMBER[name]} {name}/{file}" for name, file in members(names)]
+    ),
+    "text with comments": lambda: three("root/{}.txt", lambda names: ["# ours", *names, "# n00000001"]),
+    "text in a folder for each split": lambda: three("root/lists/{}/classes.txt", list),
+    "JSON far down": lambda: three("root/meta/few-shot/splits/v1/{}.json", list),
+    "JSON with eval for val": lambda: three("root/{}.json", list, ("train", "eval", "test")),
+    "JSON lines": lambda: three(
+        "root/{}.jsonl", lambda names: [json.dumps({"image": f"{n}/{f}", "label": n}) + "\n" for n, f in members(names)]
+    ),
+    "one JSON file with the split inside": lambda: write(
+        "root/about.json", {"set": {"name": "x", "parts": {split: list(PICTURES[split]) for split in SPLITS}}}
     ),
     "one CSV of classes": lambda: write("root/s.csv", [f"{n};{split}" for split in SPLITS for n in PICTURES[split]]),
 }
@@ -330,9 +352,15 @@ def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog)
         ("classes.json", {"folds": [{"train": list(CLASSES)[:5], "test": list(CLASSES)[5:]}]}),
         ("classes.json", {"train": list(CLASSES)[:5], "val": ["absent"], "test": list(CLASSES)[5:]}),
         ("config.yaml", ["train:", "- n00000001", "- n00000002", "test:", "- n00000003"]),
-        ("columns.csv", ["train,val,test", "n00000001,n00000002,n00000003"]),
+        ("columns.csv", ["train,test", "n00000001,n00000002"]),
         ("classes.csv", ["class,split", "n00000001,fit", "n00000002,val", "n00000003,test"]),
         ("novel_classes.txt", list(CLASSES)[5:]),
+        ("classes.json", {"seen": list(CLASSES)[:5], "unseen": list(CLASSES)[5:]}),
+        ("classes.json", {"fold_0": list(CLASSES)[:5], "fold_1": list(CLASSES)[5:]}),
+        ("unseen.txt", list(CLASSES)[5:]),
+        ("lists/test/names.txt", list(CLASSES)[5:]),
+        ("constants.py", [f"TRAIN_CLASSES = {list(CLASSES)[:5]}", f"TEST_CLASSES = {list(CLASSES)[5:]}"]),
+        ("set.xml", ["<train><c>n00000001</c></train>", "<test><c>n00000002</c></test>"]),
         ("att_splits.mat", ["binary"]),
         ("splits/fold1.pkl", ["binary"]),
     ],
@@ -363,10 +391,67 @@ def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
     write(ROOT / "train_log.txt", ["step 1: 0.5", "step 2: 0.4"])
     write(ROOT / "test_results.csv", ["class,accuracy", *(f"{name},0.5" for name in CLASSES)])
     write(ROOT / "classes.txt", CLASSES)
+    write(ROOT / "train.py", ["train = load('train')", "test = load('test')"])
+    write(ROOT / "split_data.py", ["import random"])
+    write(ROOT / "groups.json", {"birds": list(CLASSES)[:5], "fish": list(CLASSES)[5:]})
     write(ROOT / "README.txt", ["train", "test", *CLASSES])
     write(ROOT / "labels.csv", ["path,label,confidence", *rows(lambda _, name, file: f"{name}/{file},{name},1")])
     write(ROOT / "split_images.json", {split: [[f"{name}/00.png", name] for name in CLASSES] for split in SPLITS})
     assert store_of(ROOT).fingerprint == dealt
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [("train1 val1 test1 train2 val2 test2", "{}/{:02}.png"), ("train test", "{}/{:02}")],
+    ids=["DTD", "Food-101"],
+)
+def test_lists_that_divide_every_class_are_passed_over_with_a_warning(files, line, caplog):
+    write_classes(ROOT / "images", CLASSES)
+    dealt = store_of(ROOT).fingerprint
+    for index, file in enumerate(files.split()):
+        write(ROOT / "meta" / f"{file}.txt", [line.format(name, index) for name in CLASSES])
+    assert store_of(ROOT).fingerprint == dealt and "divides the images of each class" in caplog.text
+    assert "another split" not in caplog.text
+
+
+def test_split_folders_of_files_named_by_their_wnids():
+    for split, classes in PICTURES.items():
+        for name, file in members(classes):
+            save(ROOT / split / f"{name}000000{file}", CLASSES[name][int(file[:2])])
+    assert held(store_of(ROOT, "mini-imagenet")) == EXPECTED
+
+
+def test_a_class_of_imagenet_files_may_be_called_train():
+    for folder, (name, images) in zip(["train", *"abcdefgh"], CLASSES.items(), strict=True):
+        for index, pixels in enumerate(images):
+            save(ROOT / folder / f"{name}_{index}.png", pixels)
+    assert all_classes(store_of(ROOT)) == sorted(images.tobytes() for images in CLASSES.values())
+
+
+@pytest.mark.parametrize("each_image", [False, True])
+def test_pickles_in_split_folders_whose_numbers_count_into_names(each_image):
+    for split, classes in PICTURES.items():
+        names, images, labels = forms.interleaved(classes)
+        listed = [names[label] for label in labels] if each_image else list(names)
+        (ROOT / split).mkdir(parents=True)
+        forms.dump(ROOT / split / "data.pkl", {"data": images, "labels": labels, "class_names": listed}, 4)
+    store = store_of(ROOT)
+    assert held(store) == EXPECTED and list(store.classes["val"]) == list(PICTURES["val"])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["train_data.hdf5", "val_data.hdf5"], "HDF5 or parquet, which is not read"),
+        (["data/train-00000-of-00001.parquet"], "HDF5 or parquet, which is not read"),
+        (["train/a/0.png", "val/images/0.png", "test/images/0.png"], "val has no class folders.*as data.root"),
+    ],
+)
+def test_a_form_that_is_not_read_says_what_to_do(files, message):
+    for file in files:
+        write(ROOT / file, ["content"])
+    with pytest.raises(MetasplitError, match=message):
+        store_of(ROOT, "mini-imagenet")
 
 
 def test_a_split_added_later_is_noticed():
@@ -404,6 +489,15 @@ def test_labels_that_only_look_alike_are_refused(usual, odd):
     three("root/{}.csv", lambda names: ["filename,label", *(f"{n}/{file},{n}" for n, file in members(names))])
     write("root/val.csv", ["filename,label", f"n00000005/00.png,{usual}", f"n00000005/01.png,{odd}"])
     with pytest.raises(MetasplitError, match=r"val\.csv, line \d, has the label.*Spell them alike"):
+        store_of(ROOT)
+
+
+@pytest.mark.parametrize("label", ["NaN", "n/a", "NA", "#DIV/0!", "#N/A"])
+def test_a_missing_value_is_not_a_class(label):
+    flat(ROOT / "images")
+    lines = rows(lambda _, name, file: f"{name}-{file},{label if file == '03.png' else name}")
+    write(ROOT / "labels.csv", ["filename,label", *lines])
+    with pytest.raises(MetasplitError, match=f"line 5, has '{label}' for a label"):
         store_of(ROOT)
 
 

@@ -62,6 +62,12 @@ def _unknown_layout(request: Request) -> MetasplitError:
                     f"{file} names no image under {request.root} with its class: it starts with {listed[0].name!r:.80}"
                     ". Give it the header `filename,label`, and put the images in images/."
                 )
+    for file in (file for folder in list_folders(request.root) for file in documents(folder)):
+        if file.suffix.lower() in (".h5", ".hdf5", ".parquet"):
+            raise MetasplitError(
+                f"{file} is HDF5 or parquet, which is not read. Unpack the archive that it was made from, or save the "
+                "images in class folders."
+            )
     refuse_unread_splits(request, ())
     names = [entry.name + "/" * is_folder(entry) for entry in entries(request.root)]
     listed_names = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"

@@ -13,8 +13,8 @@ from metasplit.data.readers.base import Found, Request, name_files
 from metasplit.data.readers.contents import IMAGE_KEYS, ClassRows, Contents, classes_of, contents_of, pixels_of, rows_of
 from metasplit.data.readers.npz import open_arrays
 from metasplit.data.readers.pickles import load_pickle
-from metasplit.data.readers.places import ARRAY_SUFFIXES, documents, list_folders
-from metasplit.data.readers.triples import Triple, find_splits, triples_among
+from metasplit.data.readers.places import ARRAY_SUFFIXES, document_triples, list_folders
+from metasplit.data.readers.triples import Triple, find_splits
 from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
 from metasplit.errors import MetasplitError
 
@@ -49,7 +49,7 @@ def read_published_arrays(request: Request) -> Found | None:
 def read_other_arrays(request: Request) -> Found | None:
     """The same contents, and their like, under any names."""
     for folder in list_folders(request.root):
-        triples = triples_among(file for file in documents(folder) if file.suffix.lower() in ARRAY_SUFFIXES)
+        triples = document_triples(folder, ARRAY_SUFFIXES)
         labels = [key for key in triples if re.search(r"label|target|(?<![a-z])y(?![a-z])", key)]
         images = [key for key in triples if key not in labels and "bookkeeping" not in key]
         images = [key for key in images if key.endswith("images_png.pkl")] or images

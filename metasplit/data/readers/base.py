@@ -64,9 +64,9 @@ def from_files(
 
 
 def name_files(files: Iterable[Path]) -> str:
-    """Files of one folder, in a phrase."""
+    """Files that lie near one another, in a phrase."""
     first, *others = dict.fromkeys(files)
-    return ", ".join([str(first), *(file.name for file in others)])
+    return ", ".join([str(first), *(file.name if file.parent == first.parent else str(file) for file in others)])
 
 
 def _refuse_doubled_files(splits: Mapping[str, ClassFiles]) -> None:

@@ -15,6 +15,7 @@ from metasplit.data.readers.pickles import PickledArray, text
 
 IMAGE_KEYS = ("image_data", "data", "images", "features", "imgs", "x", "X")
 LABEL_KEYS = ("label_specific", "labels", "targets", "label", "fine_labels", "y", "Y")
+NAME_KEYS = ("class_names", "label_names", "classes", "label_str")
 
 ClassRows = dict[str | int, list[int]]
 """A class that has no name goes by its number."""
@@ -56,8 +57,22 @@ def classes_of(content: Mapping[str, Any]) -> ClassRows:
         rows[label].append(row)
     names = content.get("label_specific_str", {})
     names = names if isinstance(names, Mapping) else dict(enumerate(_vector(names)))
+    names = names or _listed_names(content, rows)
     names = names or {label: name for name, label in content.get("catname2label", {}).items()}
     return _renamed(rows, lambda label: text(names[label]) if names else label)
+
+
+def _listed_names(content: Mapping[str, Any], rows: Mapping[Any, list[int]]) -> dict[Any, Any]:
+    """From a list of names that the labels count into, or that has one for each image."""
+    for key in NAME_KEYS:
+        if isinstance(content.get(key), list | tuple | PickledArray | NpyRows):
+            names = _vector(content[key])
+            if len(names) == sum(map(len, rows.values())):
+                if all(len({names[row] for row in members}) == 1 for members in rows.values()):
+                    return {label: names[members[0]] for label, members in rows.items()}
+            elif rows.keys() <= set(range(len(names))):
+                return dict(enumerate(names))
+    return {}
 
 
 def rows_of(images: Any) -> Any:

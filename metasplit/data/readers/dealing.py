@@ -61,7 +61,8 @@ def _deal_classes(form: str, source: Path, classes: ClassFiles, request: Request
     if held_out < 2 or len(classes) - 2 * held_out < 2:
         raise MetasplitError(
             f"{source} has {len(classes)} {'classes' if lists else 'class folders'}, too few for three splits of two "
-            "or more. Add classes, lower data.holdout, or train on other data and give these to `predict`."
+            "or more. If the classes lie further in, give that folder as data.root. Otherwise add classes, lower "
+            "data.holdout, or train on other data and give these to `predict`."
         )
     parts = _three_parts(_shuffled(sorted(classes), request), held_out)
     splits = {split: {name: classes[name] for name in part} for split, part in parts.items()}

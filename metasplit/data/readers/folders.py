@@ -1,6 +1,7 @@
 """Class folders: what is a class in them, and train/, val/ and test/ that hold them."""
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def read_split_folders(request: Request) -> Found | None:
         folders = others[0] if len(others) == 1 and len(holders) == 3 else None
     if folders is None:
         return None
+    if bare := [path for path in folders.values() if subfolders(path) and not _holds_classes(path)]:
+        raise MetasplitError(
+            f"{bare[0]} has no class folders, so this is no few-shot split. To deal the classes of "
+            f"{folders['train']}, give that as data.root, with data=folder or with data.lists."
+        )
     splits = {split: classes_in(path, request) for split, path in folders.items()}
     return from_files("class folders", f"the folders {name_files(folders.values())}", splits, request)
 
@@ -43,6 +49,8 @@ def read_split_folders(request: Request) -> Found | None:
 def classes_in(folder: Path, request: Request) -> ClassFiles:
     """A benchmark's classes are known to be the innermost folders. Of a user's own, that cannot be known."""
     outer = named_subfolders(folder)
+    if not outer and (by_wnid := _named_by_wnid(folder)):
+        return by_wnid
     nested = {name: inner for name, path in outer.items() if len(inner := _only_subfolders(path)) > 1}
     if request.settings.name == "omniglot":
         return {name: files for group, path in outer.items() for name, files in characters(group, path).items()}
@@ -94,4 +102,14 @@ def _names_a_split(folder: Path) -> bool:
 
 
 def _holds_classes(folder: Path) -> bool:
-    return any(path.name != "images" for path in subfolders(folder))
+    return any(path.name != "images" for path in subfolders(folder)) or bool(_named_by_wnid(folder))
+
+
+def _named_by_wnid(folder: Path) -> ClassFiles:
+    """ImageNet's file names start with their class, so they need no folders."""
+    classes: ClassFiles = {}
+    for file in [] if subfolders(folder) else images_under(folder):
+        if not (match := re.match(r"(n\d{8})[_\d]", os.path.basename(file))):
+            return {}
+        classes.setdefault(match[1], []).append(file)
+    return classes if len(classes) > 1 else {}  # one class may itself be called train

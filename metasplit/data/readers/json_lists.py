@@ -1,6 +1,7 @@
 """Lists in JSON files: of classes or of images, as plain lists, parallel lists, records or a mapping from classes."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,10 @@ class _NotUnderstood(Exception):
 def read_json(path: Path, all_splits: bool = False) -> list[Entry]:
     """With `all_splits`, the file is expected to say which split each entry is in."""
     try:
-        content = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+        text = read_text(path)
+        if path.suffix.lower() == ".jsonl":  # blank lines stay, so that an error has the right line
+            text = "[" + re.sub(r"(?<=\S)(?=[ \t]*\n\s*\S)", ",", text) + "]"
+        content = json.loads(text, object_pairs_hook=_without_repeats)
         listed = list(_splits(path, content) if all_splits else _entries(path, content, ""))
         if not listed:
             raise _NotUnderstood("it names no class")
@@ -71,8 +75,18 @@ def _splits(path: Path, content: Any) -> Iterator[Entry]:
             yield Entry(path, f"key {short(name)}", as_path(name), split=_split(word))
     elif inner := [value for key, value in content.items() if key_of(key) in ("split", "classsplit", "metasplit")]:
         yield from _splits(path, inner[0])
+    elif len(holders := list(_with_three_splits(content))) == 1:
+        yield from _splits(path, holders[0])
     else:
         yield from _entries(path, content, "")
+
+
+def _with_three_splits(content: dict[str, Any], depth: int = DEEPEST) -> Iterator[dict[str, Any]]:
+    if len({split_named(key) for key, value in content.items() if isinstance(value, list | dict)} - {None}) == 3:
+        yield content
+    elif depth:
+        for value in content.values():
+            yield from _with_three_splits(value, depth - 1) if isinstance(value, dict) else ()
 
 
 def _mostly_splits(content: dict[str, str]) -> bool:

@@ -13,13 +13,14 @@ from metasplit.data.readers.locating import Locator
 from metasplit.data.readers.matching import match_lists, without_rotation
 from metasplit.data.readers.places import (
     LIST_SUFFIXES,
+    document_triples,
     documents,
     holds_few_shot_splits,
     list_folders,
     usual_list_folders,
 )
 from metasplit.data.readers.tables import read_table
-from metasplit.data.readers.triples import Triple, find_splits, triples_among
+from metasplit.data.readers.triples import Triple, find_splits
 from metasplit.data.store import SPLITS
 from metasplit.errors import MetasplitError
 
@@ -67,7 +68,7 @@ def read_given_lists(request: Request) -> Found | None:
 
 
 def read_list(path: Path, all_splits: bool = False) -> list[Entry]:
-    return (read_json if path.suffix.lower() == ".json" else read_table)(path, all_splits)
+    return (read_json if path.suffix.lower() in (".json", ".jsonl") else read_table)(path, all_splits)
 
 
 def readable_lists(folders: Iterable[Path]) -> dict[Path, list[Entry]]:
@@ -128,13 +129,16 @@ def _from_folders(folders: Sequence[Path], request: Request) -> Found | None:
     locator = Locator(request.root)
 
     def names_the_data(listed: Sequence[Entry]) -> bool:
-        listed = [without_rotation(entry) for entry in listed]
+        listed = locator.respelt([without_rotation(entry) for entry in listed])
         return bool(locator.method_for(listed)) or bool(not listed[0].is_image and _labels_for(listed, request))
 
     triples = [triple for folder in folders for triple in _list_triples(folder)]
     lists = readable_lists(folders)
-    usable = [t for t in triples if any(file in lists and names_the_data(lists[file]) for file in t.values())]
+    lists |= readable_lists({file.parent for triple in triples for file in triple.values()} - set(folders))
     in_triples = {file for triple in triples for file in triple.values()}
+    if not request.settings.lists:
+        triples = [triple for triple in triples if not _divides_images([lists.get(file) for file in triple.values()])]
+    usable = [t for t in triples if any(file in lists and names_the_data(lists[file]) for file in t.values())]
     single = [
         file
         for file, listed in lists.items()
@@ -151,7 +155,14 @@ def _from_folders(folders: Sequence[Path], request: Request) -> Found | None:
 
 
 def _list_triples(folder: Path) -> list[Triple]:
-    return list(triples_among(file for file in documents(folder) if file.suffix.lower() in LIST_SUFFIXES).values())
+    return list(document_triples(folder, LIST_SUFFIXES).values())
+
+
+def _divides_images(parts: Sequence[Sequence[Entry] | None]) -> bool:
+    """Each list has images of the same classes, as the lists of an ordinary classification set do."""
+    classes = [{entry.class_name for entry in listed or ()} for listed in parts]
+    is_of_images = all(listed and labels_images(listed) for listed in parts)
+    return is_of_images and all(names == classes[0] for names in classes) and not all(map(str.isdigit, classes[0]))
 
 
 def _splits_classes(listed: Sequence[Entry]) -> bool:
@@ -175,8 +186,10 @@ def _from_one_file(listed: Sequence[Entry], request: Request) -> Found:
 
 
 def _found(listed: Mapping[str, Sequence[Entry]], files: list[Path], request: Request) -> Found:
+    locator = Locator(request.root)
+    listed = {split: locator.respelt(entries) for split, entries in listed.items()}
     every = [without_rotation(entry) for entries in listed.values() for entry in entries]
-    in_folders = every[0].is_image or Locator(request.root).method_for(every)
+    in_folders = every[0].is_image or locator.method_for(every)
     table = None if in_folders else _labels_for(every, request)
     form, splits = match_lists(listed, request, table[1] if table else None)
     return from_files(form, name_files(files), splits, request, [*files, table[0]] if table else files)

@@ -23,6 +23,7 @@ from metasplit.errors import MetasplitError
 from metasplit.paths import describe_broken_link
 
 WNID = re.compile(r"n\d{8}")
+BESIDE_A_NAME = [re.compile(pattern) for pattern in (r"^\d+ +", r" +\d+$", r"(?<=^n\d{8}) .*")]
 SAMPLE = 50
 
 Method = Callable[[Entry], list[str]]
@@ -49,6 +50,15 @@ class Locator:
             if any(method(entry) for entry in sample if entry.parts):
                 return method
         return None
+
+    def respelt(self, listed: Sequence[Entry]) -> Sequence[Entry]:
+        """Without the numbers or words that stand beside the names, if only then do they name anything here."""
+        for pattern in BESIDE_A_NAME:
+            if all(pattern.search(entry.name) or entry.may_be_header for entry in listed):
+                bare = [entry._replace(name=pattern.sub("", entry.name)) for entry in listed]
+                if not self.method_for(listed) and self.method_for(bare):
+                    return bare
+        return listed
 
     def home(self, entry: Entry) -> str:
         return (self.image_homes if entry.is_image else self.class_homes)[0]

@@ -19,6 +19,7 @@ from metasplit.errors import MetasplitError
 
 RAVI_NAME = re.compile(r"(n\d{8})(\d{8})\.jpg")
 ROTATION = re.compile(r"/rot(\d+)$")  # Snell et al. list each character once for each quarter turn
+NO_VALUE = re.compile(r"(?i:nan|-?inf|#?n/a)|<NA>|NA|NULL|#[A-Z/0]+[!?]")  # as pandas, R and spreadsheets write it
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,8 @@ def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassF
         form = "ILSVRC-2012 with image lists" if in_ilsvrc else f"images with {kind} lists"
     first: dict[str, Entry] = {}
     for entry, file in pairs:
+        if NO_VALUE.fullmatch(entry.label or "") and entry.label not in Path(file).parts:
+            raise MetasplitError(f"{entry.where} has {short(entry.label)} for a label. Complete or delete the entry.")
         if (earlier := first.setdefault(file, entry)) is not entry:
             raise MetasplitError(
                 f"{entry.where} lists {short(entry.name)}, as {earlier.source.name}, {earlier.place}, does. Keep one."
@@ -201,6 +204,8 @@ def _position(entry: Entry) -> int:
 def _no_image(entry: Entry, locator: Locator) -> str:
     home = locator.home(entry)
     in_class = home == str(locator.ilsvrc) and WNID.fullmatch(entry.label or "")
+    if entry.label and not in_class and len(entry.parts) == 1:
+        raise _missing(entry, f"{home} has no such image, nor has a folder {short(entry.label)} in it")
     raise _missing(entry, f"{os.path.join(home, entry.label or '') if in_class else home} has no such image")
 
 

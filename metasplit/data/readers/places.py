@@ -6,16 +6,18 @@ from pathlib import Path
 
 from metasplit.data.filesystem import entries, holds_images, is_folder, subfolders
 from metasplit.data.images import is_image
-from metasplit.data.readers.triples import SPELLINGS, SPLIT_OF
+from metasplit.data.readers.triples import SPELLINGS, SPLIT_OF, Triple, triples_across, triples_among
 
 FEWEST_CLASSES = 6  # two for each split
 OMNIGLOT_FOLDERS = ("images_background", "images_evaluation")
 PARTS_OF_A_LAYOUT = ("images", "data", *OMNIGLOT_FOLDERS, "ILSVRC")
-LIST_SUFFIXES = (".csv", ".txt", ".json", ".tsv", ".lst", ".list")
+LIST_SUFFIXES = (".csv", ".txt", ".json", ".tsv", ".lst", ".list", ".jsonl")
 ARRAY_SUFFIXES = (".pkl", ".pickle", ".npz", ".npy")
-UNREAD_TEXT_SUFFIXES = (".yaml", ".yml", ".toml", ".jsonl", ".ini", ".dat", "")
+CODE_SUFFIXES = (".py", ".m", ".lua")
+UNREAD_TEXT_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml", ".dat", "", *CODE_SUFFIXES)
 UNREAD_BINARY_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".pt", ".pth", ".parquet", ".h5", ".hdf5", ".plk")
 DOCUMENT_SUFFIXES = (*LIST_SUFFIXES, *ARRAY_SUFFIXES, *UNREAD_TEXT_SUFFIXES, *UNREAD_BINARY_SUFFIXES)
+DEEPEST_LISTS = 5
 MANY_DOCUMENTS = 100  # more in one folder are annotations, one for each image
 
 
@@ -45,14 +47,23 @@ def usual_list_folders(root: Path) -> list[Path]:
 
 
 def list_folders(root: Path) -> list[Path]:
-    """Every level, and beside each the folders that hold no images, two deep."""
+    """Every level, and beside each the folders that hold no images, and those in them."""
     found = []
     for level in levels(root):
         found.append(level)
         for path in _readable_subfolders(level):
             if path.name.lower() in ("split", "splits") or not holds_images(path):
-                found += [path, *_readable_subfolders(path)[:MANY_DOCUMENTS]]
+                found += _with_inner_folders(path)
     return list(dict.fromkeys(found))
+
+
+def _with_inner_folders(folder: Path) -> list[Path]:
+    """Nearest first, and no more than a tree of lists would have."""
+    found = [folder]
+    for path in found:
+        if len(path.parts) - len(folder.parts) < DEEPEST_LISTS and (path == folder or not path.is_symlink()):
+            found += _readable_subfolders(path)[: MANY_DOCUMENTS + 1 - len(found)]
+    return found
 
 
 def documents(folder: Path) -> list[Path]:
@@ -63,6 +74,15 @@ def documents(folder: Path) -> list[Path]:
     if len(files) > MANY_DOCUMENTS:
         return [file for file in files if any(word in file.name.lower() for word in (*SPLIT_OF, "split", "label"))]
     return files
+
+
+def document_triples(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Triple]:
+    """The split is named by each file, or else by its folder."""
+
+    def files_in(path: Path) -> list[Path]:
+        return [file for file in documents(path) if file.suffix.lower() in suffixes]
+
+    return triples_among(files_in(folder)) or triples_across(folder, files_in)
 
 
 def holds_few_shot_splits(root: Path) -> bool:

@@ -45,6 +45,10 @@ class Columns(NamedTuple):
 def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
     """Images with their classes, or classes alone. With `all_splits`, a column may give each row's split."""
     rows = _read_rows(path)
+    if all_splits and (listed := _column_for_each_split(path, rows)):
+        return listed
+    if len(rows) == 1 and not _image_cells(rows[0].cells) and not _named(rows[0].cells, (*FILE_KEYS, *LABEL_KEYS)):
+        rows = [Row(rows[0].line, [cell]) for cell in rows[0].cells if cell]  # all the classes on one line
     split = _split_column(rows) if all_splits else None
     columns = _image_columns(path, rows, split) or _class_columns(rows, split)
     body = rows[columns.start :]
@@ -52,7 +56,7 @@ def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
         raise MetasplitError(f"{path} has a header and no rows. Get the split list again.")
     if columns.file is not None:
         _refuse_stray_cells(path, body, columns)
-    listed: list[Entry] = []
+    listed = []
     for line, cells in body:
         file, label, word = (_cell(cells, column) for column in (columns.file, columns.label, split))
         if file == "" or label == "":
@@ -63,10 +67,24 @@ def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
             raise MetasplitError(f"{path}, line {line}, names the split {short(word)}. Write train, val or test.")
         if file is None:
             header = not listed and key_of(label or "") in (*LABEL_KEYS, *RARER_LABEL_KEYS, "name")
+            header = header or (label or "").startswith("#")
             listed.append(Entry(path, f"line {line}", as_path(label or ""), split=named, may_be_header=header))
         else:
             listed.append(Entry(path, f"line {line}", as_path(file), label, is_image=True, split=named))
     return listed
+
+
+def _column_for_each_split(path: Path, rows: list[Row]) -> list[Entry]:
+    for at, header in enumerate(rows[:TITLE_ROWS]):
+        splits = {column: split for column, cell in enumerate(header.cells) if (split := split_named(cell))}
+        if len(splits) == len(set(splits.values())) == 3:
+            return [
+                Entry(path, f"line {row.line}", as_path(name), is_image=bool(_image_cells([name])), split=split)
+                for column, split in splits.items()
+                for row in rows[at + 1 :]
+                if (name := _cell(row.cells, column))
+            ]
+    return []
 
 
 def _read_rows(path: Path) -> list[Row]:
@@ -138,6 +156,8 @@ def _image_columns(path: Path, rows: list[Row], split: int | None) -> Columns | 
 
 
 def _class_columns(rows: list[Row], split: int | None) -> Columns:
+    if rows[0].cells == ["", "0"]:  # as pandas saves a list
+        return Columns(1, rows[0].cells, None, 1)
     for at, row in enumerate(rows[:TITLE_ROWS]):
         if sum(map(bool, row.cells)) > 1:
             labels = _named(row.cells, ("wnid", *LABEL_KEYS, *RARER_LABEL_KEYS, "name"))

@@ -1,11 +1,12 @@
 """Finds three files or folders whose names differ only in the split that they name."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from metasplit.data.filesystem import entries
+from metasplit.data.filesystem import entries, is_folder
 from metasplit.data.store import SPLITS
 from metasplit.errors import MetasplitError
 
@@ -19,7 +20,7 @@ SPELLINGS = {
 # These are ordinary words too, so one of them alone is no sign of a split.
 RARER_SPELLINGS = {
     "train": ("base", "train_phase_train"),
-    "val": ("dev", "novel_val", "meta-validation", "meta_validation"),
+    "val": ("dev", "eval", "novel_val", "meta-validation", "meta_validation"),
     "test": ("novel", "novel_test"),
 }
 SPLIT_OF = {word: split for known in (SPELLINGS, RARER_SPELLINGS) for split in SPLITS for word in known[split]}
@@ -67,6 +68,17 @@ def triples_among(paths: Iterable[Path]) -> dict[str, Triple]:
         if len(set(found.values())) == len(SPLITS) and "train_phase_" not in pattern and found not in triples.values():
             triples[pattern] = {split: found[split] for split in SPLITS}
     return triples
+
+
+def triples_across(folder: Path, files_in: Callable[[Path], Iterable[Path]]) -> dict[str, Triple]:
+    """Files of one name in three folders that name the splits, by their pattern: "{}/classes.txt"."""
+    holders = [Path(entry.path) for entry in entries(folder, is_folder) if entry.name.lower() in SPLIT_OF]
+    holders = [path for path in holders if os.access(path, os.R_OK | os.X_OK)]
+    found = {}
+    for triple in triples_among(holders).values():
+        for name in sorted(set.intersection(*({file.name for file in files_in(path)} for path in triple.values()))):
+            found["{}/" + name.lower()] = {split: path / name for split, path in triple.items()}
+    return found
 
 
 def _only(split: str, paths: list[Path]) -> Path:

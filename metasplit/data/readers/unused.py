@@ -8,9 +8,11 @@ from pathlib import Path
 
 from metasplit.data.filesystem import normalised
 from metasplit.data.readers.base import Found, Request
+from metasplit.data.readers.listing import Entry
 from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_list, readable_lists
 from metasplit.data.readers.places import (
     ARRAY_SUFFIXES,
+    CODE_SUFFIXES,
     LIST_SUFFIXES,
     UNREAD_BINARY_SUFFIXES,
     documents,
@@ -29,7 +31,10 @@ def refuse_unread_splits(request: Request, classes: Collection[str], understood:
     """Called before classes are dealt at random, when no list beside them could be followed."""
     for folder in list_folders(request.root):
         files, lists = documents(folder), readable_lists([folder])
-        for file in files:
+        of_images = _dividing_images(lists, set(classes))
+        if of_images:
+            _say_it_divides_images(of_images[0])
+        for file in (file for file in files if file not in of_images):
             listed = lists.get(file)
             if listed and labels_images(listed) and (len(classes_by_split(listed)) > 1 or not _splits_in_name(file)):
                 if len(classes_by_split(listed)) > 1:
@@ -74,16 +79,33 @@ def _other_splits(folder: Path, used: set[Path]) -> Iterator[tuple[Path, dict[st
     for triple in triples_among(files).values():
         with contextlib.suppress(MetasplitError):
             listed = [entry._replace(split=split) for split, file in triple.items() for entry in read_list(file)]
-            yield triple["train"], classes_by_split(listed)
+            if not labels_images(listed):
+                yield triple["train"], classes_by_split(listed)
     for file in files:
         with contextlib.suppress(MetasplitError, OSError):
             if file.stat().st_size < LARGEST_GUESS and not labels_images(listed := read_list(file, all_splits=True)):
                 yield file, classes_by_split(listed)
 
 
+def _dividing_images(lists: Mapping[Path, list[Entry]], classes: set[str]) -> list[Path]:
+    """Lists for two or more splits that each have several images of every class, as Food-101's and DTD's do."""
+
+    def named(entry: Entry) -> set[str]:
+        return classes & {*entry.parts[:-1], entry.label or ""}
+
+    found = [
+        file
+        for file, listed in lists.items()
+        if _splits_in_name(file) and all(map(named, listed)) and set().union(*map(named, listed)) == classes
+    ]
+    return found if len(set().union(*map(_splits_in_name, found))) > 1 else []
+
+
 def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -> bool:
     words, splits = _words(file), _splits_in_name(file)
     by_name = bool({"split", "splits"} & {*words, file.parent.name.lower()}) or file.stem.lower() in PLAIN_WORDS
+    if file.suffix.lower() in CODE_SUFFIXES:  # train.py is no split, unless its text is one
+        words, splits, by_name = [], set(), False
     if words[:1] in (["readme"], ["license"], ["licence"]):
         return False
     if file.suffix.lower() in (*ARRAY_SUFFIXES, *UNREAD_BINARY_SUFFIXES):
@@ -97,15 +119,22 @@ def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -
     if by_name and _flags_each_image(text, classes):
         _say_it_divides_images(file)
         return False
-    cells = {cell.strip(" -*#") for cell in re.split(r"""[\n\t,;:=/\\"'()\[\]{}]""", text)}
+    cells = {cell.strip(" -*#") for cell in re.split(r"""[\n\t,;:=<>/\\"'()\[\]{}]""", text)}
     cells |= {word for line in text.splitlines() if len(line.split()) == 2 for word in line.split()}
     lines = {line.strip() for line in text.splitlines()}
     # A log is full of numbers, so a class that is one counts only on a line of its own.
     named = {name for name in classes & cells if not name.isdigit() or name in lines or f'"{name}"' in text}
-    keys = {split_named(cell) for cell in cells - classes if len(cell) < 30} - {None}
+    keys = {split_named(cell) or _group_named(cell) for cell in cells - classes if len(cell) < 30} - {None}
+    splits |= {*filter(_group_named, words), *PLAIN_WORDS & {file.parent.name.lower()}}
     if splits and (len(named) < len(classes) or "classes" in words) and (len(named) > 1 or "classes" in words):
         return True
     return by_name or (len(keys) > 1 and len(named) > 1)
+
+
+def _group_named(text: str) -> str | None:
+    """Other words by which people divide classes. They do not say which split is meant."""
+    match = re.fullmatch(r"((un)?(seen|known)|source|target|held.?out|hold.?out|fold.?\d+)(.?classes)?", text.lower())
+    return match and match[1]
 
 
 def _flags_each_image(text: str, classes: set[str]) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 import hydra
 import pytest
 import torch
+import yaml
 
 from metasplit.commands import train
 from metasplit.config.composition import CONFIGS, compose
@@ -120,3 +121,19 @@ def test_help(cli, capsys, command):
         cli(command, "--help")
     assert not stop.value.code
     assert f"usage: metasplit {command}" in capsys.readouterr().out
+
+
+def test_tuned_null_and_a_users_own_tuned_file_work_as_released(cli):
+    Path("mine/tuned/omniglot").mkdir(parents=True)
+    Path("mine/tuned/omniglot/maml.yaml").write_text("# @package _global_\ninner:\n  lr: 0.123\n")
+
+    def inner(*typed):
+        return yaml.safe_load(cli("train", "--config-dir", "mine", "--cfg", "job", *typed))["inner"]
+
+    assert inner("data=cifar-fs")["batch"] == inner("data=cifar-fs", "recipe=short")["batch"] == "one-pass"
+    assert (
+        inner("data=cifar-fs", "tuned=null")["batch"]
+        is compose({"data": "cifar-fs", "tuned": None}).inner.batch
+        is None
+    )
+    assert inner("data=omniglot", "method=maml")["lr"] == 0.123

@@ -52,7 +52,7 @@ def _key(run: FinishedRun, evaluation: Evaluation) -> tuple[Any, ...]:
     changes = [
         f"{key}={shown(value)}"
         for key, value in protocol.items()
-        if key not in SHOWN_APART + IRRELEVANT and value != own.get(key)
+        if key not in SHOWN_APART + IRRELEVANT and value != own.get(key, value)  # its method may ignore a key
     ]
     changes += ["edited model"] * (protocol["model.source"] != own.get("model.source"))
     task = content["way"], content["shot"], content["batch_norm"]

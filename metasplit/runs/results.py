@@ -55,7 +55,7 @@ def describe_training(
         "diagnostics_step": best_step,
         "seconds": round(progress.seconds, 1),
         "val_history": [
-            {key: entry[key] for key in ("step", "accuracy", "ci95", "loss")} for entry in progress.history
+            {key: entry[key] for key in ("step", "accuracy", "ci95", "loss", "loss_ci95")} for entry in progress.history
         ],
     }
 

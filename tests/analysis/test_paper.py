@@ -170,3 +170,17 @@ def test_the_work_grows_in_step_with_the_rows(fake, monkeypatch):
     assert totals[1] < 4.5 * totals[0]
     assert {one.second.fixed["method.name"] for one in made.studies[0].groups[0].comparisons} == {"m79"}
     assert len(made.charts["table1_tasks_seen"].curves) == 10
+
+
+def test_scores_from_evaluate_name_only_the_changes_that_count(tiny):
+    run = metasplit.train(**tiny | {"steps": 1, "inner.optimizer": "ridge"})
+    metasplit.evaluate(run, shot=[1, 2])
+    metasplit.evaluate(run, shot=1, lam=2.0)
+    assert lines("evaluations1")[0] == ["method", "3-way 1-shot", "3-way 2-shot"]
+    assert [line[0] for line in lines("evaluations1")[1:]] == ["train-train", "train-train, lam=2"]
+
+
+def test_one_seeds_loss_over_training_has_its_interval():
+    results = metasplit.train(data="linear", steps=1, eval={"episodes": 2, "val_episodes": 4}).results
+    (cell,) = metasplit.report().charts["table1_tasks_seen"].cells()
+    assert cell.spread == results["val"]["loss_ci95"] > 0

@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator
 from metasplit.files import csv_text, write_atomically
 from metasplit.theory.panels import Panel, WinnerMap
 
+ARMS = {"train-train": "train-train (method=train-train-implicit)"}  # method=train-train is the envelope
 MARKERS = "os^Dvx+"
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#AA4499", "#000000", "#B07A00", "#666666")
 DASHES = ((), (5, 2), (1, 1.5), (6, 2, 1, 2), (10, 3), (4, 1.5, 1, 1.5, 1, 1.5), (2.5, 4))
@@ -47,7 +48,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> tuple[list[Line2D], str]:
         if curve.mean is not None:
             # Hollow markers stay visible where two series coincide.
             axes.errorbar(panel.x, curve.mean, curve.interval, fmt=MARKERS[index], color=colour, mfc="none", lw=0.8)
-        handle = Line2D([], [], color=colour, mfc="none", linewidth=1.2, label=curve.label)
+        handle = Line2D([], [], color=colour, mfc="none", linewidth=1.2, label=ARMS.get(curve.label, curve.label))
         handle.set_linestyle("none" if curve.theory is None else line)
         handle.set_marker("none" if curve.mean is None else MARKERS[index])
         handles.append(handle)

@@ -94,6 +94,7 @@ def test_a_lock_that_nobody_tends_is_named_and_never_taken(tiny, monkeypatch):
     monkeypatch.setattr(locks, "BEAT", 0.01)
     monkeypatch.setattr(locks, "PATIENCE", 0.1)
     lock = metasplit.train(**tiny).path / ".lock"
+    lock.with_name("results.json").unlink()  # a finished run needs no lock
     lock.with_name(".lock.alive").write_text("process 7 on node9\n3\n")
     with FileLock(lock):
         with pytest.raises(MetasplitError, match=r"\.lock is held by process 7 on node9.*delete the file"):

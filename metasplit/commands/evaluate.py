@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from metasplit.commands.arguments import listed, parse, required
+from metasplit.runs.folder import RunFolder
 from metasplit.scoring.evaluation import format_score
 from metasplit.scoring.rescoring import Evaluation, rescore
 
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str]) -> None:
         remarks = [f"{scored['way']}-way {scored['shot']}-shot"] * bool(scored["way"])
         remarks += [scored["data"]] * ("data.fingerprint" in scored["protocol"])
         remarks += [f"unfinished, step {scored['best_step']}"] * (not scored["finished"])
-        if Path(scored["run"]) != run:
+        if Path(scored["run"]) != RunFolder(run).path:
             logger.info(f"run:  {scored['run']}")
         remarks += [scored["batch_norm"], "95% interval"]
         logger.info(f"{split}: {format_score(scored[split])} ({', '.join(remarks)})")

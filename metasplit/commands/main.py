@@ -12,6 +12,7 @@ COMMANDS = {
     "train": "train one run, or a sweep with -m",
     "evaluate": "score a run, or a folder of runs, again",
     "predict": "classify your own images",
+    "export": "write a run as a plain state dict and a card",
     "prepare_data": "convert, check or download a data set",
     "report": "compare finished runs",
     "simulate": "plot the linear theory",

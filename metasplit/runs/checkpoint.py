@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from metasplit.config.identity import weights_fingerprint
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, check_version, write_atomically
@@ -17,6 +18,7 @@ from metasplit.models.problem import Learned
 from metasplit.runs.progress import Progress
 from metasplit.schema import build
 
+EXPORTED_WEIGHTS, EXPORTED_STATE = "weights.pt", "method_state.pt"
 FROM_THE_LAST = (
     "Restore it, or delete the results.json beside it and run its train command again, which goes on from last.pt."
 )
@@ -33,18 +35,44 @@ class Checkpoint:
     """The model's frozen weights and buffers."""
 
     def save(self, path: Path) -> None:
-        buffer, with_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
-        torch.serialization.set_crc32_options(True)
+        _save(self._stored(), path)
+
+    def export(self, folder: Path) -> None:
+        _save(self.fixed | self.learned.weights, folder / EXPORTED_WEIGHTS)
+        if self.learned.state:
+            _save(self.learned.state, folder / EXPORTED_STATE)
+
+    @staticmethod
+    def exported(folder: Path, card: dict[str, Any]) -> "Checkpoint":
+        """What `export` wrote, with the card that describes it."""
         try:
-            torch.save(_on_cpu(self._stored()), buffer)
-        finally:
-            torch.serialization.set_crc32_options(with_checksums)
-        write_atomically(path, buffer.getvalue())
+            weights = _load(folder / EXPORTED_WEIGHTS)
+            fixed = {name: weights.pop(name) for name in card["fixed"]}
+            state = _load(folder / EXPORTED_STATE) if card["has_method_state"] else {}
+            if weights_fingerprint(weights | fixed | state) != card["weights_fingerprint"]:
+                raise ValueError("other weights")
+            described = (
+                build(Settings, card["settings"]),
+                card["precision"],
+                card["data_fingerprint"],
+                card["best_step"],
+            )
+        except (MetasplitError, MemoryError):
+            raise
+        except Exception as error:
+            raise MetasplitError(
+                f"The weights in {folder} are missing, damaged, or not those of its card. Export the run again."
+            ) from error
+        return Checkpoint(*described, Learned(weights, state), fixed)
+
+    @property
+    def fingerprint(self) -> str:
+        return weights_fingerprint(self.learned.weights | self.fixed | self.learned.state)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            stored = torch.load(_verified(path), map_location="cpu", weights_only=True)
+            stored = _load(path)
             check_version(path, {"format_version": int(stored["format_version"])}, RUN_FORMAT_VERSION)
             return cls(**cls._fields(stored))
         except (MetasplitError, MemoryError):
@@ -93,6 +121,20 @@ class Resumable(Checkpoint):
     def _fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
         progress = Progress.from_stored(stored["progress"])
         return super()._fields(stored) | {"optimizer": stored["optimizer"], "progress": progress}
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    buffer, with_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(_on_cpu(content), buffer)
+    finally:
+        torch.serialization.set_crc32_options(with_checksums)
+    write_atomically(path, buffer.getvalue())
+
+
+def _load(path: Path) -> dict[str, Any]:
+    return torch.load(_verified(path), map_location="cpu", weights_only=True)
 
 
 def _verified(path: Path) -> io.BytesIO:

@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""The files of one run, or of its export."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_atomically, write_json
 from metasplit.locks import locked
 from metasplit.runs.checkpoint import FROM_THE_LAST, Checkpoint
+from metasplit.runs.shipped import CARD, SHIPPED, shipped_folder
 
 IDENTITY = ("method.name", "method.split", "data.name", "n1", "n2", "lam", "seed", "steps", "meta_batch", "init_from")
 # What every release has written, and readers rely on.
@@ -23,18 +24,24 @@ FIELDS: dict[str, dict[str, Any]] = {
     "run.json": {"identity": dict, "settings": dict},
     "episodes.json": {"val": dict},
 }
+FIELDS[CARD] = FIELDS["results.json"] | {"settings": dict, "evaluations": list}
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.results = self.path / "results.json"
+        self.path = shipped_folder(path) or Path(path).expanduser()
+        self.is_export = os.path.isfile(self.path / CARD)
+        self.results = self.path / (CARD if self.is_export else "results.json")
         self.episodes = self.path / "episodes.json"
         self.description = self.path / "run.json"
         self.last, self.best = self.path / "last.pt", self.path / "best.pt"
         self.evaluations = self.path / "evaluations"
         self.error = self.path / "error.txt"
         self.lock = self.path / ".lock"
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.resolve().is_relative_to(SHIPPED.resolve())
 
     @property
     def is_finished(self) -> bool:
@@ -67,6 +74,7 @@ class RunFolder:
             "results.json": "Restore it, or delete it and run its train command again, which goes on from last.pt.",
             "run.json": "Restore it, or run its train command again.",
             "episodes.json": FROM_THE_LAST,
+            CARD: "Export the run again.",
         }.get(path.name, "Restore it, or delete it.")
         content = read_versioned_json(path, RUN_FORMAT_VERSION, remedy)
         fields = FIELDS.get(path.name, {})
@@ -106,6 +114,8 @@ class RunFolder:
         if not unfinished:
             self.require_finished(key)
         self.require_run(key)
+        if self.is_export:
+            return Checkpoint.exported(self.path, self.record())
         best = Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
         if self.is_finished:
             self._require_own(best)

@@ -106,7 +106,7 @@ def _evaluate(
     setups = [run.set_up(settings) for settings in all_settings]
     with on_trial(data, given) as episodes:
         is_other = episodes.fingerprint != run.checkpoint.data_fingerprint
-        if is_other and not names_data:
+        if is_other and not (names_data or run.folder.is_export):  # few have the very copy that it was trained on
             raise MetasplitError(
                 f"The data at {data.root} is not what {run.folder.path} was trained on. Set data.root to that data, "
                 f"or add data={data.name} to score the run on other data."
@@ -146,6 +146,8 @@ def _evaluate(
 
 def _keep(folder: RunFolder, path: Path, evaluation: Evaluation) -> bool:
     """A run that cannot be written to, such as a colleague's, still gives its score."""
+    if folder.is_shipped:
+        return False
     try:
         folder.write(path, evaluation)
     except MetasplitError as error:

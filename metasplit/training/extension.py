@@ -45,6 +45,8 @@ def extended_settings(overrides: Mapping[str, Any]) -> Settings:
 
 def load_last(folder: RunFolder) -> Resumable:
     folder.require_run("extend")
+    if folder.is_export:
+        raise MetasplitError(f"extend={folder.path} is an export, which has no optimiser state. Use init_from.")
     return Resumable.load(folder.last)
 
 

@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from metasplit.config.identity import Identity, before_the_test, identity_of, weights_fingerprint
+from metasplit.config.identity import Identity, before_the_test, identity_of
 from metasplit.config.setup import Setup
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import Checkpoint, Resumable
@@ -42,7 +42,7 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
 def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:
     if isinstance(start, Resumable):
         return _extension(setup, data_fingerprint, start)
-    weights = weights_fingerprint(start.learned.weights | start.fixed | start.learned.state) if start else None
+    weights = start.fingerprint if start else None
     identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
     return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])
 

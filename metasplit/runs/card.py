@@ -1,0 +1,107 @@
+"""The page that goes with exported weights: how they were made, what they score, and on what terms."""
+
+import json
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+from tabulate import tabulate
+
+from metasplit.config.composition import GROUPS, compose, options, recipes
+from metasplit.config.settings import Settings
+from metasplit.schema import flatten, roles
+
+IMAGENET = (
+    "These weights were learned from ImageNet's pictures, whose [terms](https://www.image-net.org/download.php) allow "
+    "only non-commercial research and education. Keep to them when you use the weights."
+)
+OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
+CONV4 = """```python
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+layers = OrderedDict()
+for k in (1, 2, 3, 4):
+    layers[f"conv{{k}}"] = nn.Conv2d({channels} if k == 1 else {filters}, {filters}, 3, padding=1, bias=False)
+    layers[f"norm{{k}}"] = nn.BatchNorm2d({filters}, track_running_stats=False)
+    layers[f"relu{{k}}"], layers[f"pool{{k}}"] = nn.ReLU(), nn.MaxPool2d(2)
+network = nn.Sequential(layers | {{"flatten": nn.Flatten(), "head": nn.Linear({features}, {way})}})
+network.load_state_dict(torch.load("weights.pt", weights_only=True))
+backbone = network[:-1]  # takes (N, {channels}, {size}, {size}) from 0 to 1, and uses that batch's statistics
+```"""
+
+
+def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
+    data, details = settings.data, card["data_details"]
+    counts = ", ".join(f"{count} {split}" for split, count in details.get("classes", {}).items())
+    images = f", {card['images_seen']:,} images through a backward pass" if "images_seen" in card else ""
+    parts = [
+        f"# {name}",
+        f"`{card['method']}` weights from metasplit {card['versions']['metasplit']}, made by",
+        f"```sh\n{command_of(settings)}\n```",
+        f"That took {card['seconds']:,.0f} s on {card['hardware']}: {card['tasks']:,} tasks{images}. Validation chose "
+        f"step {card['best_step']:,}.",
+        f"The data is `{data.name}`, with the fingerprint `{card['data_fingerprint']}`."
+        + (f" Its images are {data.size}×{data.size}, and its classes are {counts}." if counts else "")
+        + " These are not the standard classes, images or size." * (details.get("standard") is False),
+        "## Scores",
+        _scores(card),
+        *(f"Warning: {warning}" for warning in card["warnings"]),
+        "## Loading",
+        "This folder serves as `run=` in `metasplit predict` and `metasplit evaluate`, and as `init_from=`. "
+        "`weights.pt` is a plain state dict. Its head is only where a task's own head starts.",
+        *_loading(settings, card),
+        "## Terms",
+        IMAGENET if data.name in ("mini-imagenet", "tiered-imagenet") else OTHER_TERMS,
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def command_of(settings: Settings) -> str:
+    """The shortest that gives these settings, from any recipe."""
+    named = {group: getattr(settings, group).name for group in GROUPS}
+    groups = {group: name for group, name in named.items() if name in options(group)}
+    free = {key for key, role in roles(Settings).items() if not role.affects}
+    wanted, commands = flatten(asdict(settings)), []
+    for recipe in recipes():
+        usual = flatten(asdict(compose(groups | {"recipe": recipe})))
+        changes = {key: value for key, value in wanted.items() if key not in free and value != usual.get(key)}
+        words = [f"{key}={value}" for key, value in groups.items()] + [f"recipe={recipe}"]
+        words += ["data.root=DIR"] * (not settings.data.is_generated)
+        commands.append(words + [f"{'+' * (key not in usual)}{key}={_typed(value)}" for key, value in changes.items()])
+    return shlex.join(["metasplit", "train", *min(commands, key=len)])
+
+
+def _typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _scores(card: dict[str, Any]) -> str:
+    own = [card | {"split": split} for split in ("val", "test") if card[split]]
+    rows = []
+    for one in own + card["evaluations"]:
+        scores, protocol = one[one["split"]], one.get("protocol", {})
+        way = one["way"] if protocol or one["split"] == "test" else card["identity"].get("eval.val_way") or one["way"]
+        changes = {key: value for key, value in protocol.items() if value != (card | card["identity"]).get(key, value)}
+        shown = ("way", "shot", "eval.batch_norm", "eval.episodes", "eval.val_way", "eval.test")
+        others = " ".join(f"`{key}={_typed(value)}`" for key, value in changes.items() if key not in shown)
+        figure = f"loss {scores['loss']:.4g}" if scores["accuracy"] is None else f"{100 * scores['accuracy']:.2f}"
+        figure += f" ± {100 * scores['ci95']:.2f}" if scores["ci95"] else ""
+        task = one["data"], one["split"], way, one["shot"], one["batch_norm"], scores["episodes"]
+        rows.append([*("" if cell is None else str(cell) for cell in task), figure, others])
+    header = ["data", "classes", "way", "shot", "batch norm", "episodes", "accuracy in %, 95% interval", "with"]
+    return tabulate(sorted(rows), header, "github", disable_numparse=True)
+
+
+def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
+    model, data, parts = settings.model, settings.data, []
+    if model.is_built_in("conv4"):
+        shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
+        parts.append(CONV4.format(filters=model.filters, features=model.filters * (data.size // 16) ** 2, **shape))
+    if model.feature_length:
+        parts.append(
+            f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
+        )
+    return parts + ["`method_state.pt` has what the method learned besides."] * card["has_method_state"]

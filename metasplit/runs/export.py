@@ -1,0 +1,47 @@
+"""`export`: a run's best weights as a plain state dict, with a card for people and one for programs."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from metasplit.config.settings import Settings
+from metasplit.data.settings import DataSettings
+from metasplit.errors import MetasplitError
+from metasplit.files import refuse_inside, write_atomically
+from metasplit.runs.card import card_text
+from metasplit.runs.folder import RunFolder
+from metasplit.runs.shipped import CARD
+
+SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol")
+
+
+def export_run(run: RunFolder, output: Path) -> None:
+    """The same run may be exported over its own export. No other file is ever replaced."""
+    best, results, target = run.load_best("run"), run.read(run.results), RunFolder(output)
+    refuse_inside("output", output, best.settings.data.root)
+    is_own = target.is_export and not target.is_shipped and target.record()["identity"] == results["identity"]
+    if output.exists() and not is_own and (not output.is_dir() or any(output.iterdir())):
+        raise MetasplitError(f"output={output} is already in use. Name a new or an empty folder.")
+    settings = _without_paths(best.settings)
+    card = results | {
+        "settings": asdict(settings),
+        "weights_fingerprint": best.fingerprint,
+        "fixed": list(best.fixed),
+        "has_method_state": bool(best.learned.state),
+        "evaluations": results.get("evaluations", []) + _evaluations(run),
+    }
+    best.export(output)
+    write_atomically(output / "README.md", card_text(output.resolve().name, settings, card).encode())
+    target.write(output / CARD, card)  # last, since it makes the folder an export
+
+
+def _without_paths(settings: Settings) -> Settings:
+    """An export travels, and should not tell how its author's disk is laid out."""
+    data = replace(settings.data, root=None, lists=None, cache=DataSettings().cache)
+    earlier = {key: Path(path).name for key in ("init_from", "extend") if (path := getattr(settings, key))}
+    return replace(settings, data=data, out=Settings().out, **earlier)  # type: ignore[arg-type]
+
+
+def _evaluations(run: RunFolder) -> list[dict[str, Any]]:
+    stored = [run.read(path) for path in sorted(run.evaluations.glob("*.json"))]
+    return [{key: one[key] for key in (*SCORED, one["split"])} for one in stored if one.get("finished", True)]

@@ -107,10 +107,10 @@ def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def before_the_episodes(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Two runs that agree in these pre-train the same weights."""
+    """Two runs that agree in these, and in the number of images, pre-train the same weights."""
     groups, keys = ("pretrain", "model", "data", "corrected"), ("seed", "init_from")
-    later = ("model.feature_length", "data.augment")
-    return {k: v for k, v in entries.items() if (k.partition(".")[0] in groups or k in keys) and k not in later}
+    others = ("model.feature_length", "data.augment", "pretrain.epochs", "pretrain.most_images")
+    return {k: v for k, v in entries.items() if (k.partition(".")[0] in groups or k in keys) and k not in others}
 
 
 def short_hash(described: Any) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import re
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from metasplit.models.base import Weights
 from metasplit.models.problem import Learned
 from metasplit.progress_bars import progress_bar
 from metasplit.runs.board import Board
-from metasplit.runs.checkpoint import Resumable
+from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.progress import Progress
 from metasplit.runtime.processes import Processes
@@ -50,28 +49,32 @@ def pretrained_images(setup: Setup, episodes: EpisodeSource) -> int:
 def pretrain(setup: Setup, episodes: EpisodeSource, origin: Origin) -> Pretrained:
     """Starts, resumes or finds the pre-training of this run."""
     settings, processes = setup.settings, Processes(setup.hardware.device)
-    entries = before_the_episodes(origin.identity.entries) | {"precision": setup.hardware.precision}
-    name = f"{settings.data.name}_{settings.model.name}_epochs{settings.pretrain.epochs:g}_seed{settings.seed}_"
+    images = pretrained_images(setup, episodes)
+    entries = before_the_episodes(origin.identity.entries) | {"precision": setup.hardware.precision, "images": images}
+    name = f"{settings.data.name}_{settings.model.name}_images{images}_seed{settings.seed}_"
     folder = RunFolder(Path(settings.out, "pretraining", re.sub(r"[^\w.-]", "-", name) + short_hash(entries)))
     with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
         if processes.from_rank_zero(folder.has_weights):
             refuse_unverified(Identity(entries, origin.identity.unreadable), folder)
         stored = processes.is_rank_zero and folder.has_weights
         start = processes.from_rank_zero(Resumable.load(folder.last) if stored else None)
-        weights, seconds = Pretrainer(
-            setup, episodes, folder, entries, replace(origin, start=start or origin.start)
-        ).run()
+        weights, seconds = Pretrainer(setup, episodes, folder, entries, start or origin.start).run()
     initial = setup.model.initial_weights(settings.train_shape[0], settings.seed)
     return Pretrained(weights | {name: initial[name] for name in setup.model.head}, seconds)
 
 
 class Pretrainer:
     def __init__(
-        self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, entries: dict[str, Any], origin: Origin
+        self,
+        setup: Setup,
+        episodes: EpisodeSource,
+        folder: RunFolder,
+        entries: dict[str, Any],
+        start: Checkpoint | None,
     ) -> None:
         self._setup, self._episodes, self._folder, self._entries = setup, episodes, folder, entries
         self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
-        self._signals, start = DeferredSignals(), origin.start
+        self._signals = DeferredSignals()
         if start:
             setup.model.load_fixed_state(start.fixed)
         self._step = PretrainingStep(setup, episodes, self._executor)

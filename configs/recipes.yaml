@@ -33,15 +33,18 @@ short:
 
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
 fast:
-  - data: [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+  - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
     set:
       model: {filters: 64, feature_length: 1.0}
       # 12 epochs of miniImageNet or CIFAR-FS. Smaller data gets more epochs, and fewer images.
       pretrain: {epochs: 100, most_images: 460800, optimizer: muon, cosine_scale: 10.0}
       steps: 100
       outer: {lr: 0.0003}
-  - data: [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+  - data: *images
     method: [train-train, train-train-implicit, train-val, cross-val, baseline]
     set:
       inner: {optimizer: ridge}
       lam: 0.1
+  - data: *images
+    method: [baseline]
+    set: {steps: 0}

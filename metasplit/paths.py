@@ -9,6 +9,8 @@ from metasplit.errors import MetasplitError
 
 def user_path(key: str, value: str | os.PathLike[str]) -> Path:
     """With `~` expanded. It need not exist, but it can be resolved."""
+    if not isinstance(value, str | os.PathLike):
+        raise MetasplitError(f"{key} must be one path, not a {type(value).__name__}. For several, give their folder.")
     value = os.fspath(value)
     if len(value) > 4096:
         raise MetasplitError(f"{key} has {len(value):,} characters, too many for a path. Check it.")

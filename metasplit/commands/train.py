@@ -40,6 +40,8 @@ from metasplit.scoring.evaluation import format_score
 from metasplit.training.extension import CHOICES, extended_settings
 from metasplit.training.trainer import run_training
 
+SHORT_TASKS = 4000  # what recipe=short trains on
+
 logger = logging.getLogger(__name__)
 
 
@@ -123,6 +125,8 @@ def _train(settings: Settings) -> float:
         lines.append("This is the starter set (generated glyphs), not a benchmark. For one, set data= and data.root=.")
     if results["data_details"].get("standard") is False:
         lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
+    if _is_short(settings):
+        lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. For real figures, use recipe=fast.")
     way = f"{settings.eval.val_way}-way, " if settings.eval.val_way else ""
     lines.append(f"val:  {format_score(results['val'])} ({way}the best checkpoint, step {results['best_step']})")
     if results["test"]:
@@ -130,6 +134,11 @@ def _train(settings: Settings) -> float:
     lines += [f"run:  {run.path}", f"view: tensorboard --logdir {shlex.quote(str(run.path.parent))}"]
     logger.info("\n".join(lines))
     return -results["val"]["loss"] if results["val"]["accuracy"] is None else results["val"]["accuracy"]
+
+
+def _is_short(settings: Settings) -> bool:
+    is_from_scratch = not (settings.pretrain.epochs or settings.init_from) and settings.model.is_built_in("conv4")
+    return is_from_scratch and 0 < settings.steps * settings.meta_batch <= SHORT_TASKS
 
 
 def _outside(out: str, root: str | None) -> str:

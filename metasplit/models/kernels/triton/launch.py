@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
 
 # For 32 filters, then for 64.
 TUNINGS = {
-    "convolve": (Tuning(128, 8, 3),) * 2,
+    "convolve": (Tuning(128, 8, 2), Tuning(128, 8, 3)),
     "convolve_and_pool": (Tuning(128, 8, 3),) * 2,
     "filter_gradient_parts": (Tuning(16, 8, 3),) * 2,
     "stem": (Tuning(64), Tuning(64, 8)),

@@ -93,4 +93,4 @@ def test_odd_arguments_give_only_results_and_short_errors():
     command = [sys.executable, "-m", "tests.commands.fuzz", "20"]
     finished = subprocess.run(command, env=ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
-    assert {"Python: done", "Python: refused", "train: refused"} <= set(json.loads(finished.stdout))
+    assert {outcome.split()[1] for outcome in json.loads(finished.stdout)} == {"done", "refused"}

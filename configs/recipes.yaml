@@ -30,6 +30,12 @@ short:
   - data: [omniglot]
     method: [meta-sgd]
     set: {train_queries: 5, inner: {lr: 0.4}}
+  # An epoch has only 20 images of each class, so it takes more steps, a cosine head, and no rotated classes.
+  - data: [omniglot]
+    method: [baseline]
+    set:
+      data: {rotations: false}
+      pretrain: {lr: 0.02, batch: 32, cosine_scale: 16.0, augment: null}
 
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
 fast:

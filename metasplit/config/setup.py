@@ -51,7 +51,6 @@ class Setup:
 
 
 def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
-    check_limits(settings)
     plan, hardware, data = plan_of(settings), hardware or hardware_of(settings), settings.data
     check_memory(settings, hardware.device, training=False)
     context = Context(
@@ -61,6 +60,7 @@ def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
 
 
 def plan_of(settings: Settings) -> Plan:
+    check_limits(settings)  # a plan lists every fold, so an absurd shot would fill the memory
     chosen = settings.method
     method = make_method(find_rule(chosen.rule), chosen.args, chosen.name)
     request = SplitRequest(*settings.train_shape, chosen.split, settings.inner_share, settings.cv)

@@ -1,7 +1,9 @@
 """Replays a function of tensors as a CUDA graph, once a replay on fresh inputs has matched the eager result."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -28,16 +30,23 @@ class CudaCapture:
 
     def __call__(self, function: Function, inputs: Sequence[Tensor]) -> Function:
         static_inputs = [tensor.clone() for tensor in inputs]
-        current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):  # cuBLAS must have set itself up for this stream
+            with torch.cuda.stream(self._stream), _without_waiting():  # cuBLAS must have set itself up for this stream
                 function(*static_inputs)
+        finally:
             current.wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        try:
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 static_outputs = function(*static_inputs)
-        finally:
-            torch.cuda.set_stream(current)  # a failed capture leaves its own stream current
+        except RuntimeError:
+            # A failed capture leaves its own stream current, and a generator that refuses to draw outside a capture.
+            torch.cuda.set_stream(current)
+            generator = torch.cuda.default_generators[current.device_index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
 
         def replay(*fresh: Tensor) -> Outputs:
             for static, tensor in zip(static_inputs, fresh, strict=True):
@@ -46,6 +55,18 @@ class CudaCapture:
             return {name: value.clone() for name, value in static_outputs.items()}
 
         return replay
+
+
+@contextlib.contextmanager
+def _without_waiting() -> Iterator[None]:
+    """Reading a value back raises here, where that is harmless. In a capture it would spoil PyTorch's allocator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode does not see every wait
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 class GraphFailed(Exception):
@@ -125,9 +146,8 @@ class Graphs:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN reports that no engine's workspace fitted as having found no engine."""
-    return isinstance(error, torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("unable to find an engine", "_ALLOC_FAILED", "CUDA error: out of memory")
-    )
+    signs = "unable to find an engine", "_ALLOC_FAILED", "CUDA error: out of memory", "[CUDA]: out of memory"
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _close(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:

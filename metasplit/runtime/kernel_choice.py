@@ -17,6 +17,8 @@ from metasplit.runtime.settings import ComputeSettings
 from metasplit.runtime.trial import Trial
 
 CHECKED, TIMED = (6, 3), (4, 15)  # tasks and images
+# Triton compiles other programs for each size of head, and for images that are not bytes, as `adapt` gives them.
+OTHER_FORMS = ((32, False), (64, False), (128, True))  # the way, and whether the pixels are floats
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +102,9 @@ def verdict(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) -
         kernels = conv4_kernels("triton", conv4.filters, conv4.channels, torch.float32)
         with numerics(replace(compute, tf32=False), device):
             difference = Trial(conv4, device, *CHECKED).disagreement(kernels)
+            for form in OTHER_FORMS:
+                trial = Trial(conv4, device, *CHECKED, *form)
+                difference = difference or trial.disagreement(kernels, gradient_only=True)
         if not difference and compute.kernels == "auto":
             with numerics(compute, device):
                 trial, graphed = Trial(conv4, device, *TIMED), compute.cuda_graph and device.type == "cuda"

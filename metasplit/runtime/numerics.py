@@ -87,6 +87,11 @@ def plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fused)
 
 
+def without_cudnn() -> contextlib.AbstractContextManager[None]:
+    """Not `cudnn.flags`, which reads the older TF32 setting and so raises once a program has used `fp32_precision`."""
+    return _set(cudnn, "enabled", False)
+
+
 def _check_cublas(device: torch.device) -> None:
     try:
         torch.ones(2, 2, device=device).mm(torch.ones(2, 2, device=device))

@@ -1,6 +1,7 @@
 """Tries a set of kernels against the portable one, on the device and at the image size of a run."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -17,8 +18,7 @@ from metasplit.models.layout import Layout
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime.graphs import CudaCapture
 
-WAY = 5
-CONTINUOUS = ("outputs", "loss", "inner update")
+CONTINUOUS = ("output", "inductive output", "loss", "inner update")
 # A derivative jumps where rounding flips a ReLU or a pooling window. That strikes tasks at random, while a wrong
 # kernel spoils them all, or some badly. So the best task must be close, and the worst not far.
 CLOSE, BEST_TASK, WORST_TASK = 2e-4, 3e-3, 0.25
@@ -27,23 +27,30 @@ CLOSE, BEST_TASK, WORST_TASK = 2e-4, 3e-3, 0.25
 class Trial:
     """Random images and weights, which are the same for every set of kernels."""
 
-    def __init__(self, shape: Conv4Shape, device: torch.device, tasks: int, images: int) -> None:
+    def __init__(
+        self, shape: Conv4Shape, device: torch.device, tasks: int, images: int, way: int = 5, floats: bool = False
+    ) -> None:
         self._shape, generator = shape, torch.Generator().manual_seed(0)
-        initial = Conv4(*shape, torch.float32).initial_weights(WAY, 0)
+        initial = Conv4(*shape, torch.float32).initial_weights(way, 0)
         self._layout = Layout(initial)
         noise, direction = torch.randn(2, tasks, self._layout.size, generator=generator)
         weights = self._layout.flatten(initial) + 0.02 * noise
         for name, part in self._layout.unflatten(weights).items():
             part[:, ::3] *= -1 if name.startswith("norm") else 1  # a negative scale pools the smallest value
         size = tasks, images, shape.size, shape.size, shape.channels
-        self._inputs = torch.randint(256, size, generator=generator, dtype=torch.uint8).to(device)
-        self._labels = torch.randint(WAY, size[:2], generator=generator).to(device)
+        pixels = torch.randint(256, size, generator=generator, dtype=torch.uint8)
+        self._inputs = (0.9 * pixels if floats else pixels).to(device)
+        self._labels = torch.randint(way, size[:2], generator=generator).to(device)
         self._weights, self._direction = weights.to(device), direction.to(device)
 
-    def disagreement(self, kernels: Kernels) -> str | None:
-        """What differs from the portable kernels' result, if anything does."""
+    def disagreement(self, kernels: Kernels, gradient_only: bool = False) -> str | None:
+        """What differs from the portable kernels' result, if anything does.
+
+        That is found in float64, so that neither TF32 nor the rounding of cuDNN's algorithm counts against `kernels`.
+        """
         with torch.enable_grad():
-            found, expected = self._results(kernels), self._results(PortableKernels())
+            found = self._results(kernels, torch.float32, gradient_only)
+            expected = self._results(PortableKernels(), torch.float64, gradient_only)
         for name in expected:
             errors = self._errors(name, found[name], expected[name])
             best, worst = float(errors.min()), float(errors.max())
@@ -57,36 +64,30 @@ class Trial:
         def gradient(weights: Tensor) -> dict[str, Tensor]:
             return {"gradient": objective.loss_and_gradient(weights)[1]}
 
-        objective = self._objective(kernels)
+        objective = self._objective(kernels, torch.float32)
         gradient(self._weights)
         function = CudaCapture()(gradient, [self._weights]) if graphed else gradient
         return statistics.median(
             seconds(functools.partial(function, self._weights), self._weights.device) for _ in range(5)
         )
 
-    def _objective(self, kernels: Kernels) -> ModelObjective:
-        return ModelObjective(Conv4(*self._shape, torch.float32, kernels), self._layout, self._inputs, self._labels)
+    def _objective(self, kernels: Kernels, dtype: torch.dtype) -> ModelObjective:
+        return ModelObjective(Conv4(*self._shape, dtype, kernels), self._layout, self._inputs, self._labels)
 
-    def _results(self, kernels: Kernels) -> dict[str, Tensor]:
-        objective, weights = self._objective(kernels), self._weights
+    def _results(self, kernels: Kernels, dtype: torch.dtype, gradient_only: bool) -> dict[str, Tensor]:
+        objective = self._objective(kernels, dtype)
+        weights, direction = self._weights.to(dtype), self._direction.to(dtype)
         loss, gradient = objective.loss_and_gradient(weights)
+        if gradient_only:
+            return {"loss": loss, "gradient": gradient}
         return {
-            "outputs": objective.outputs(weights),
+            "output": objective.outputs(weights),
+            "inductive output": objective.outputs(weights, objective),  # through the primitives, not the fused body
             "loss": loss,
             "gradient": gradient,
-            "Hessian-vector product": hessian_product(objective, weights)(self._direction),
-            "inner update": self._updates(kernels),
+            "Hessian-vector product": hessian_product(objective, weights)(direction),
+            "inner update": _updates(kernels, weights, direction),
         }
-
-    def _updates(self, kernels: Kernels) -> Tensor:
-        """Two steps of Adam and two of SGD, of which the safeguard caps the second."""
-        w0, results = self._weights, []
-        for descent in (Descent(w0), Descent(w0, torch.zeros_like(w0))):
-            for number in range(2):
-                gradient, step = self._direction.roll(number, 1), Step(number, 1.0, 0.5, True)
-                descent = (kernels.update or update)(descent, w0, w0[:, 0], gradient, step)
-            results.append(descent.weights - w0)
-        return torch.cat(results, dim=1)
 
     def _errors(self, name: str, found: Tensor, expected: Tensor) -> Tensor:
         """For each task. A derivative is judged by its worst layer, since a small one would hide in the whole."""
@@ -95,6 +96,18 @@ class Trial:
             pairs = list(zip(*(self._layout.unflatten(one).values() for one in (found, expected)), strict=True))
         rows = [(a.reshape(len(a), -1), b.reshape(len(b), -1)) for a, b in pairs]
         return torch.stack([(a - b).norm(dim=1) / b.norm(dim=1) for a, b in rows]).amax(0)
+
+
+def _updates(kernels: Kernels, w0: Tensor, direction: Tensor) -> Tensor:
+    """Two steps of SGD and of Adam, on a full batch and on minibatches. The safeguard caps the first pair's second."""
+    results = []
+    for moment, loss in itertools.product((None, torch.zeros_like(w0)), (w0[:, 0], None)):
+        descent = Descent(w0, moment)
+        for number in range(2):
+            gradient, step = direction.roll(number, 1), Step(number, 1.0, 0.5, loss is not None)
+            descent = (kernels.update or update)(descent, w0, loss, gradient, step)
+        results.append(descent.weights - w0)
+    return torch.cat(results, dim=1)
 
 
 def seconds(function: Callable[[], object], device: torch.device) -> float:

@@ -17,7 +17,7 @@ from metasplit.meta.splits import SplitRequest
 from metasplit.models.as_given import Loss, ModuleAsGiven, last_linear_to_run
 from metasplit.models.calling import copy_of
 from metasplit.models.problem import Learned, Problem
-from metasplit.runtime.numerics import plain_attention
+from metasplit.runtime.numerics import plain_attention, without_cudnn
 from metasplit.training.given_tasks import joined, refuse_regression, require_labels
 from metasplit.training.step import summed_gradients
 
@@ -183,8 +183,7 @@ class MetaLearner:
     def _switches(self) -> Iterator[None]:
         """cuDNN's recurrent layers, like fused attention, have no second derivative."""
         is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
-        without_cudnn = torch.backends.cudnn.flags(enabled=False) if is_recurrent else contextlib.nullcontext()
-        with torch.enable_grad(), plain_attention(), without_cudnn:
+        with torch.enable_grad(), plain_attention(), without_cudnn() if is_recurrent else contextlib.nullcontext():
             yield
 
 

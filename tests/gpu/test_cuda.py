@@ -101,7 +101,6 @@ def test_running_out_of_gpu_memory_halves_the_chunk(tiny, caplog):
     assert results["skipped_steps"] == 0
 
 
-# Last, in case a failed capture leaves the process unwell.
 def test_a_function_that_cannot_be_captured_runs_eagerly():
     def reads_back(x):
         return {"loss": x * x.sum().item()}

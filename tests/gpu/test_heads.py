@@ -16,9 +16,11 @@ CASES = [
 
 @pytest.mark.parametrize("change", CASES, ids=str)
 @pytest.mark.parametrize("tasks", [1, 4])  # cuSOLVER has one routine for a single system, and another for a batch
-def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks):
+@pytest.mark.parametrize("kernels", ["portable", "triton"])  # by name, since `auto` would hide a failure
+def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks, kernels):
     settings = tiny | change | {"model.filters": 32, "meta_batch": tasks, "inner.batch": None}
-    gpu, cpu = workload_of(settings | {"device": "cuda"}), workload_of(settings | {"precision": "float64"})
+    gpu = workload_of(settings | {"device": "cuda", "compute.kernels": kernels})
+    cpu = workload_of(settings | {"precision": "float64"})
     w0 = cpu.step.initial_state().w0
     with gpu.running():
         errors = [

@@ -1,5 +1,9 @@
 """What happens when a CUDA graph or GPU memory fails. The failures are staged, so these run on any machine."""
 
+import contextlib
+import re
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 
@@ -81,6 +85,37 @@ def test_graphs_share_one_capture_skip_remainders_and_all_end_with_one_failure()
     assert (len(captured), len(replays), graphs.states()) == (3, 4, ["eager"])
 
 
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = MagicMock()
+    cuda.stream.return_value = cuda.graph.return_value = contextlib.nullcontext()
+    monkeypatch.setattr("metasplit.runtime.graphs.torch", MagicMock(cuda=cuda, OutOfMemoryError=torch.OutOfMemoryError))
+    return cuda
+
+
+def test_a_function_that_reads_back_is_found_before_any_capture_begins(cuda, caplog):
+    modes = [0]
+    cuda.get_sync_debug_mode, cuda.set_sync_debug_mode = lambda: modes[-1], modes.append
+
+    def reads_back(x):
+        if modes[-1] == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        return {"loss": x}
+
+    assert Graphs().run(reads_back, torch.ones(2))["loss"].sum() == 2
+    assert "synchronizing" in caplog.text
+    assert (modes[-1], cuda.graph.called) == (0, False)
+
+
+def test_a_failed_capture_gives_back_the_stream_and_a_generator_that_draws(cuda):
+    cuda.graph.side_effect = RuntimeError("operation failed due to a previous error during capture")
+    graphs, generator = Graphs(), cuda.default_generators[0]
+    graphs.run(faithful_copy, torch.ones(2))
+    assert graphs.states() == ["eager"]
+    cuda.set_stream.assert_called_once_with(cuda.current_stream())
+    generator.graphsafe_set_state.assert_called_once_with(generator.clone_state())
+
+
 def results_with_room_for(tasks, error):
     def function(w0, inputs, targets):
         if len(inputs) > tasks:
@@ -98,12 +133,13 @@ def results_with_room_for(tasks, error):
         torch.OutOfMemoryError("CUDA out of memory"),
         RuntimeError("FIND was unable to find an engine to execute this computation after trying 3 plans"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
     ],
 )
 def test_running_out_of_memory_halves_the_chunk_and_loses_no_task(caplog, error):
     assert results_with_room_for(3, error) == [[0, 1], [2, 3], [4, 5], [6]]
     assert "compute.chunk=2" in caplog.text
-    with pytest.raises(MetasplitError, match=f"{str(error)[:18]}.*Lower train_way"):
+    with pytest.raises(MetasplitError, match=f"{re.escape(str(error)[:18])}.*Lower train_way"):
         results_with_room_for(0, error)
 
 

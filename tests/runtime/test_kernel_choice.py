@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.update import update
 from metasplit.models.conv4 import Conv4Shape
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.runtime import kernel_choice
@@ -37,6 +38,22 @@ class WrongCurvature(PortableKernels):
     def unpool_adjoint(self, grad, choice, z):
         picked, shift, scale = super().unpool_adjoint(grad, choice, z)
         return picked, shift, -scale
+
+
+class WrongWideHead(PortableKernels):
+    def loss_and_gradient(self, weights, x, mean, covariance, labels, way):
+        return (weights[:, 0], weights) if 16 < way <= 32 else None
+
+
+class WrongOnFloats(PortableKernels):
+    def prepare(self, inputs, dtype):
+        return super().prepare(inputs.byte(), dtype)
+
+
+class WrongOnMinibatches(PortableKernels):
+    @staticmethod
+    def update(descent, w0, loss, gradient, step):
+        return update(descent, w0, loss, gradient, step._replace(lam=0) if loss is None else step)
 
 
 class NotANumber(PortableKernels):
@@ -75,6 +92,9 @@ def test_auto_takes_kernels_that_agree_and_win(choose, caplog):
         (WrongLayer, "their gradient is 0.01 from"),
         (WrongLastTask, "their gradient is 1 from"),
         (WrongCurvature, "their Hessian-vector product"),
+        (WrongWideHead, "their loss"),
+        (WrongOnFloats, "are wrong on this device"),
+        (WrongOnMinibatches, "their inner update"),
         (NotANumber, "is nan from"),
         (Crashing, "RuntimeError: out of resource: shared memory"),
     ],

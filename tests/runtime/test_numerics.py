@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from metasplit import MetaLearner
 from metasplit.benchmark.contenders import generic_weights
 from metasplit.commands import sweeps
 from metasplit.errors import MetasplitError
@@ -75,6 +76,22 @@ for choice in (
         assert state() == before, choice
 """
     subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, check=True)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="fp32_precision came with torch 2.9")
+def test_a_recurrent_module_learns_in_a_program_that_has_set_fp32_precision(monkeypatch):
+    seen = []
+
+    class Reader(torch.nn.RNN):
+        def forward(self, x):
+            seen.append(torch.backends.cudnn.enabled)
+            return super().forward(x)[0]
+
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    module = Reader(2, 3)
+    MetaLearner(module, "reptile").backward(torch.randn(1, 4, 2), torch.randint(3, (1, 4)))
+    assert module.weight_ih_l0.grad.any()
+    assert not seen[-1] and torch.backends.cudnn.enabled
 
 
 def test_before_torch_2_9_the_older_flags_are_set_and_put_back(monkeypatch):

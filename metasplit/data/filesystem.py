@@ -11,7 +11,10 @@ from metasplit.errors import MetasplitError
 from metasplit.paths import describe_broken_link
 
 ClassFiles = dict[str, list[str]]
-NEVER_FOLDERS = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".pdf", ".zip", ".tar", ".gz", ".tgz")
+NEVER_FOLDERS = (
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".pdf", ".zip", ".tar", ".gz", ".tgz", ".log", ".yaml", ".yml"),
+    *(".npy", ".npz", ".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".mat", ".h5", ".py", ".sh", ".ipynb"),
+)
 
 logger = logging.getLogger(__name__)
 

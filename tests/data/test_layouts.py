@@ -134,6 +134,18 @@ LISTS = {
     "one JSON file with the split inside": lambda: write(
         "root/about.json", {"set": {"name": "x", "parts": {split: list(PICTURES[split]) for split in SPLITS}}}
     ),
+    "CSV of one named column from pandas": lambda: three(
+        "root/{}.csv", lambda names: [",kind", *(f"{NUMBER[name]},{name}" for name in names)]
+    ),
+    "CSV of paths from pandas": lambda: three(
+        "root/{}.csv", lambda names: [",path", *(f"{at},{n}/{file}" for at, (n, file) in enumerate(members(names)))]
+    ),
+    "CSV of paths and their split": lambda: three(
+        "root/{}.csv", lambda names: ["path,split", *(f"{n}/{file},part{len(names)}" for n, file in members(names))]
+    ),
+    "JSON records that name each image": lambda: three(
+        "root/{}.json", lambda names: [{"path": f"{name}/{file}", "name": name + file} for name, file in members(names)]
+    ),
     "one CSV of classes": lambda: write("root/s.csv", [f"{n};{split}" for split in SPLITS for n in PICTURES[split]]),
 }
 
@@ -254,6 +266,7 @@ ARRAYS = {
     "mini_imagenet_{}.pickle": by_class,
     "birds-{}.pkl": labelled,
     "channels_first_{}.pkl": lambda c: {name: images.transpose(0, 3, 1, 2) for name, images in c.items()},
+    "unnamed-{}.npz": lambda c: named("arr_0 arr_1", labelled(c)),
     "few-shot-{}.npz": lambda c: named("features targets", labelled(c)),
 }
 
@@ -361,6 +374,17 @@ def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog)
         ("lists/test/names.txt", list(CLASSES)[5:]),
         ("constants.py", [f"TRAIN_CLASSES = {list(CLASSES)[:5]}", f"TEST_CLASSES = {list(CLASSES)[5:]}"]),
         ("set.xml", ["<train><c>n00000001</c></train>", "<test><c>n00000002</c></test>"]),
+        ("few-shot.json", {"train": [0, 1, 2, 3], "val": [4, 5, 6], "test": [7, 8]}),
+        ("protocol.yaml", ["train_classes: [1, 2, 3, 4]", "test_classes: [5, 6, 7, 8, 9]"]),
+        ("birds_test.txt", [7, 8]),
+        ("test_list.txt", [name.upper() for name in list(CLASSES)[5:]]),
+        ("protocol.txt", ["train: " + " ".join(list(CLASSES)[:5]), "test: " + " ".join(list(CLASSES)[5:])]),
+        ("classes.csv", ["class,split", *(f"{name},{NUMBER[name] % 3}" for name in CLASSES)]),
+        ("classes.csv", ["class,train,test", *(f"{n},{NUMBER[n] % 2},{1 - NUMBER[n] % 2}" for n in CLASSES)]),
+        ("all.csv", ["file,label,fold", *(f"{n}/{file},{n},{NUMBER[n] % 3}" for n, file in members(CLASSES))]),
+        ("SPLITS.md", ["See the paper."]),
+        ("train.csv.gz", ["binary"]),
+        ("class_partition.pkl", ["binary"]),
         ("att_splits.mat", ["binary"]),
         ("splits/fold1.pkl", ["binary"]),
     ],
@@ -391,6 +415,11 @@ def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
     write(ROOT / "train_log.txt", ["step 1: 0.5", "step 2: 0.4"])
     write(ROOT / "test_results.csv", ["class,accuracy", *(f"{name},0.5" for name in CLASSES)])
     write(ROOT / "classes.txt", CLASSES)
+    write(ROOT / "counts.csv", ["class,train,test", *(f"{name},6,2" for name in CLASSES)])
+    write(ROOT / "sizes.json", {"train": 4, "val": 3, "test": 2})
+    write(ROOT / "folds.csv", ["id,kind,fold", *(f"{n}-{f[:2]},{n},{int(f[:2]) % 2}" for n, f in members(CLASSES))])
+    write(ROOT / "train.zip", ["binary"])
+    (ROOT / "latest.log").symlink_to("gone.log")
     write(ROOT / "train.py", ["train = load('train')", "test = load('test')"])
     write(ROOT / "split_data.py", ["import random"])
     write(ROOT / "groups.json", {"birds": list(CLASSES)[:5], "fish": list(CLASSES)[5:]})
@@ -452,6 +481,27 @@ def test_a_form_that_is_not_read_says_what_to_do(files, message):
         write(ROOT / file, ["content"])
     with pytest.raises(MetasplitError, match=message):
         store_of(ROOT, "mini-imagenet")
+
+
+@pytest.mark.parametrize(("beside", "warns"), [("{number}", False), ("{number} {parity}", True)])
+def test_an_unnamed_label_that_disagrees_with_the_folders_is_mentioned(beside, warns, caplog):
+    write_classes(ROOT, CLASSES)
+    line = "{}/{} " + beside
+    three("root/{}.txt", lambda c: [line.format(n, f, number=NUMBER[n], parity=int(f[1]) % 2) for n, f in members(c)])
+    store_of(ROOT)
+    assert ("does not say which column is the class" in caplog.text) == warns
+
+
+def test_a_benchmark_mentions_the_folders_that_no_list_names_unless_they_are_imagenets(caplog):
+    write_classes(ROOT, CLASSES | {name: CLASSES["n00000001"] // 2 for name in ("n00000099", "otter")})
+    three("root/{}.txt", list)
+    assert held(store_of(ROOT, "cifar-fs")) == EXPECTED
+    assert "No list names 1 of the folders" in caplog.text and "otter" in caplog.text
+
+
+def test_a_benchmark_says_when_it_takes_nested_folders_for_the_classes(caplog):
+    write_split_folders(ROOT, {s: {f"{s}-kinds/{name}": CLASSES[name] for name in PICTURES[s]} for s in SPLITS})
+    assert held(store_of(ROOT, "cifar-fs")) == EXPECTED and "Took the nested folders" in caplog.text
 
 
 def test_a_split_added_later_is_noticed():

@@ -31,6 +31,8 @@ class Contents(NamedTuple):
 
 def contents_of(content: Any) -> Contents:
     """Images beside their labels, a mapping from each class to its images, or one array (class, image, ...)."""
+    if isinstance(content, Mapping) and content.keys() == {"arr_0", "arr_1"}:  # np.savez(file, images, labels)
+        content = content["arr_0"], content["arr_1"]
     if isinstance(content, tuple | list) and len(content) == 2:
         content = {"images": content[0], "labels": content[1]}
     if not isinstance(content, Mapping):

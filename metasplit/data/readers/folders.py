@@ -61,6 +61,7 @@ def classes_in(folder: Path, request: Request) -> ClassFiles:
     first = next(iter(nested.values()))
     if 2 * len(nested) > len(outer) and (distinct or all(map(NUMBERED_CLASS.fullmatch, inner_names))):
         if request.settings.name != "folder" and distinct:
+            logger.warning("Took the nested folders in %s for the classes, such as %s.", folder, first[0])
             return {name: files for path in outer.values() for name, files in class_folders(path).items()}
         raise MetasplitError(
             f"The folders in {folder} hold nested folders that could be the classes, such as {first[0]}. For "

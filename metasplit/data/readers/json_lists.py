@@ -160,10 +160,12 @@ def _item(path: Path, place: str, item: Any, above: tuple[str, ...]) -> Entry:
         if file is None and folder is None:
             raise _NotUnderstood(f"its {place} has none of the keys `filename`, `class` and `label`")
         name, split = as_path(_text(folder if file is None else file)), None if word is None else _split(word)
-        return Entry(path, place, name, None if label is None else _text(label), file is not None, split)
+        text, guessed = None if label is None else _text(label), fields.keys().isdisjoint(LABELS)
+        return Entry(path, place, name, text, file is not None, split, guessed=guessed)
     words = [_text(word) for word in item] if isinstance(item, list) and item else [_text(item)]
     if _is_image(words[0]):  # then perhaps its class's number and name
-        return Entry(path, place, as_path(words[0]), words[-1] if words[1:] else "/".join(above) or None, True)
+        label = words[-1] if words[1:] else "/".join(above) or None
+        return Entry(path, place, as_path(words[0]), label, True, guessed=len(words) > 1)
     return Entry(path, place, as_path("/".join([*above, *words])))
 
 

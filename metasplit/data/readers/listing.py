@@ -26,6 +26,8 @@ class Entry(NamedTuple):
     split: str | None = None
     """Given by a file that holds all splits."""
     may_be_header: bool = False
+    guessed: bool = False
+    """Nothing in the list calls `label` the class: it only stands beside the file."""
 
     @property
     def where(self) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.filesystem import ClassFiles, images_under, name_of, subfolders
+from metasplit.data.filesystem import ClassFiles, holds_images, images_under, name_of, subfolders
 from metasplit.data.readers.base import Request
 from metasplit.data.readers.folders import characters
 from metasplit.data.readers.listing import Entry, short
@@ -89,7 +89,9 @@ def _report_unlisted(listed: list[str], request: Request) -> None:
     parents = {os.path.dirname(folder) for folder in listed}
     unlisted = sorted({str(path) for parent in parents for path in subfolders(parent)} - set(listed))
     unlisted = [path for path in unlisted if os.path.basename(path) not in ("split", "splits")]
-    if unlisted and request.settings.name == "folder":  # a benchmark leaves out most of ImageNet by design
+    if request.settings.name != "folder":  # a benchmark leaves out most of ImageNet by design
+        unlisted = [path for path in unlisted if not WNID.fullmatch(os.path.basename(path)) and holds_images(path)]
+    if unlisted:
         logger.warning("No list names %d of the folders, such as %s, so they are left out.", len(unlisted), unlisted[0])
 
 
@@ -112,12 +114,31 @@ def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassF
                 f"{entry.where} lists {short(entry.name)}, as {earlier.source.name}, {earlier.place}, does. Keep one."
             )
     _refuse_lookalikes(every)
+    pairs = _with_guesses_checked(pairs, locator)
     named: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for (entry, file), label in zip(pairs, _labels(pairs, locator), strict=True):
         named[entry.split or "", label].append((entry.name, file))
     for (split, label), files in named.items():
         splits[split][label] = [file for _, file in sorted(files)]
     return form
+
+
+def _with_guesses_checked(pairs: list[tuple[Entry, str]], locator: Locator) -> list[tuple[Entry, str]]:
+    """What stands beside a file need not be its class. Where the files lie in class folders, that shows."""
+    placed = {(entry.split, entry.label, os.path.dirname(file)) for entry, file in pairs}
+    labels, folders = {(split, label) for split, label, _ in placed}, {(split, folder) for split, _, folder in placed}
+    in_classes = len(folders) > len({split for split, _ in folders})
+    if not all(entry.guessed and entry.label for entry, _ in pairs) or not in_classes:
+        return pairs
+    if len(folders) < len(labels) == len(pairs) and not {folder for _, folder in folders} & {*locator.image_homes}:
+        return [(entry._replace(label=None), file) for entry, file in pairs]  # it only numbers or names the images
+    if not len(placed) == len(labels) == len(folders):
+        logger.warning(
+            "%s does not say which column is the class. Took the one with %s, which gives %d classes in %d folders "
+            "and does not agree with them. If that is wrong, name the right one `label`, or list the paths alone.",
+            *(pairs[0][0].source, short(pairs[0][0].label), len(labels), len(folders)),
+        )
+    return pairs
 
 
 def _refuse_lookalikes(every: list[Entry]) -> None:

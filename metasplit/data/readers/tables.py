@@ -25,6 +25,7 @@ from metasplit.data.readers.triples import split_named
 from metasplit.errors import MetasplitError
 
 SPLIT_KEYS = ("split", "metasplit", "subset", "set", "partition", "phase")
+NO_LABEL_KEYS = (*SPLIT_KEYS, "width", "height", "size")
 TITLE_ROWS = 10
 IMAGE_THEN_SPACE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))})) +(\S.*)", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ class Columns(NamedTuple):
 
 def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
     """Images with their classes, or classes alone. With `all_splits`, a column may give each row's split."""
-    rows = _read_rows(path)
+    rows = read_rows(path)
     if all_splits and (listed := _column_for_each_split(path, rows)):
         return listed
     if len(rows) == 1 and not _image_cells(rows[0].cells) and not _named(rows[0].cells, (*FILE_KEYS, *LABEL_KEYS)):
@@ -70,7 +71,7 @@ def read_table(path: Path, all_splits: bool = False) -> list[Entry]:
             header = header or (label or "").startswith("#")
             listed.append(Entry(path, f"line {line}", as_path(label or ""), split=named, may_be_header=header))
         else:
-            listed.append(Entry(path, f"line {line}", as_path(file), label, is_image=True, split=named))
+            listed.append(Entry(path, f"line {line}", as_path(file), label, True, named, guessed=not columns.header))
     return listed
 
 
@@ -87,7 +88,7 @@ def _column_for_each_split(path: Path, rows: list[Row]) -> list[Entry]:
     return []
 
 
-def _read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Row]:
     """The rows that are not empty, with cells stripped."""
     text = read_text(path)
     lines = text.splitlines()
@@ -147,6 +148,8 @@ def _image_columns(path: Path, rows: list[Row], split: int | None) -> Columns | 
     cells = rows[first].cells
     file, *more_files = _image_cells(cells)
     others = [column for column, cell in enumerate(cells) if cell and column not in (file, split)]
+    if above and len(above[-1].cells) == len(cells):  # a header that names no label may still say what is none
+        others = [column for column in others if key_of(above[-1].cells[column]) not in NO_LABEL_KEYS]
     # A row above the first image that looks like a file is data, such as a picture of another format.
     if more_files or len(others) > 1 or any(re.search(r"\.\w{2,4}$", _cell(row.cells, file) or "") for row in above):
         raise MetasplitError(
@@ -156,7 +159,7 @@ def _image_columns(path: Path, rows: list[Row], split: int | None) -> Columns | 
 
 
 def _class_columns(rows: list[Row], split: int | None) -> Columns:
-    if rows[0].cells == ["", "0"]:  # as pandas saves a list
+    if len(rows[0].cells) == 2 and not rows[0].cells[0]:  # as pandas saves one column, after its index
         return Columns(1, rows[0].cells, None, 1)
     for at, row in enumerate(rows[:TITLE_ROWS]):
         if sum(map(bool, row.cells)) > 1:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from metasplit.data.filesystem import normalised
+from metasplit.data.filesystem import entries, is_folder, normalised
 from metasplit.data.readers.base import Found, Request
+from metasplit.data.readers.hints import counts_images, loosely, numbers_classes, splits_by_column
 from metasplit.data.readers.listing import Entry
 from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_list, readable_lists
 from metasplit.data.readers.places import (
@@ -23,6 +24,7 @@ from metasplit.data.readers.triples import SPELLINGS, SPLIT_OF, find_splits, spl
 from metasplit.errors import MetasplitError
 
 PLAIN_WORDS = {word for known in SPELLINGS.values() for word in known}
+PACKED_OR_PROSE = (".gz", ".zip", ".tgz", ".tar", ".md", ".rst", ".pdf", ".docx")
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +32,16 @@ logger = logging.getLogger(__name__)
 def refuse_unread_splits(request: Request, classes: Collection[str], understood: Path | None = None) -> None:
     """Called before classes are dealt at random, when no list beside them could be followed."""
     for folder in list_folders(request.root):
+        for entry in entries(folder, lambda entry: _is_named_as_a_split(Path(entry.name)) and not is_folder(entry)):
+            raise _unread(Path(entry.path))
         files, lists = documents(folder), readable_lists([folder])
         of_images = _dividing_images(lists, set(classes))
         if of_images:
             _say_it_divides_images(of_images[0])
         for file in (file for file in files if file not in of_images):
             listed = lists.get(file)
+            if splits_by_column(file, set(classes)):
+                raise _unread(file)
             if listed and labels_images(listed) and (len(classes_by_split(listed)) > 1 or not _splits_in_name(file)):
                 if len(classes_by_split(listed)) > 1:
                     _say_it_divides_images(file)
@@ -46,11 +52,21 @@ def refuse_unread_splits(request: Request, classes: Collection[str], understood:
                     find_splits(folder, "{}" + file.suffix)
                 if file.suffix.lower() in LIST_SUFFIXES:
                     read_list(file, all_splits=not _splits_in_name(file))  # its own fault, if it has one, says more
-                raise MetasplitError(
-                    f"{file} looks like a split, but not like one that can be followed, and dealing the classes at "
-                    "random would ignore it. Name each split's classes in train.txt, val.txt and test.txt at "
-                    "data.lists, or move the file if it is no split."
-                )
+                raise _unread(file)
+
+
+def _unread(file: Path) -> MetasplitError:
+    return MetasplitError(
+        f"{file} looks like a split, but not like one that can be followed, and dealing the classes at random would "
+        "ignore it. Name each split's classes in train.txt, val.txt and test.txt at data.lists, or move the file if "
+        "it is no split."
+    )
+
+
+def _is_named_as_a_split(file: Path) -> bool:
+    """For files that are not looked into: splits.zip and train.csv.gz, but not train.zip, which holds images."""
+    packed_list = Path(file.stem).suffix.lower() in LIST_SUFFIXES and bool(_splits_in_name(file))
+    return file.suffix.lower() in PACKED_OR_PROSE and (packed_list or bool({"split", "splits"} & {*_words(file)}))
 
 
 def report_lists_above(root: Path) -> None:
@@ -110,7 +126,7 @@ def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -
         return False
     if file.suffix.lower() in (*ARRAY_SUFFIXES, *UNREAD_BINARY_SUFFIXES):
         others = [other for other in neighbours if other.suffix == file.suffix and _splits_in_name(other) - splits]
-        return by_name or bool(splits and others) or (bool(splits) and "classes" in words)
+        return by_name or "partition" in words or bool(splits and others) or (bool(splits) and "classes" in words)
     try:
         with file.open(encoding="utf-8-sig", errors="replace") as stream:
             text = normalised(stream.read(LARGEST_GUESS)).replace("\0", "")
@@ -119,11 +135,18 @@ def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -
     if by_name and _flags_each_image(text, classes):
         _say_it_divides_images(file)
         return False
+    if numbers_classes(text, len(classes), is_one_split=bool(splits)):
+        return True
+    if not by_name and counts_images(file, classes):
+        return False
     cells = {cell.strip(" -*#") for cell in re.split(r"""[\n\t,;:=<>/\\"'()\[\]{}]""", text)}
-    cells |= {word for line in text.splitlines() if len(line.split()) == 2 for word in line.split()}
+    for row in filter(None, map(str.split, text.splitlines())):
+        cells.update(row if len(row) == 2 or split_named(row[0].rstrip(":")) else ())
     lines = {line.strip() for line in text.splitlines()}
     # A log is full of numbers, so a class that is one counts only on a line of its own.
     named = {name for name in classes & cells if not name.isdigit() or name in lines or f'"{name}"' in text}
+    spellings = set(map(loosely, cells)) - {""}
+    named |= {name for name in classes if not loosely(name).isdigit() and loosely(name) in spellings}
     keys = {split_named(cell) or _group_named(cell) for cell in cells - classes if len(cell) < 30} - {None}
     splits |= {*filter(_group_named, words), *PLAIN_WORDS & {file.parent.name.lower()}}
     if splits and (len(named) < len(classes) or "classes" in words) and (len(named) > 1 or "classes" in words):

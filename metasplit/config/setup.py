@@ -50,13 +50,13 @@ class Setup:
             yield
 
 
-def set_up(settings: Settings, hardware: Hardware | None = None) -> Setup:
+def set_up(settings: Settings, hardware: Hardware | None = None, trained: bool = False) -> Setup:
     plan, hardware, data = plan_of(settings), hardware or hardware_of(settings), settings.data
     check_memory(settings, hardware.device, training=False)
     context = Context(
         data.channels, data.size, data.dim, settings.seed, hardware.device, hardware.activation_dtype, hardware.kernels
     )
-    return Setup(settings, plan, build_model(settings.model, context), hardware)
+    return Setup(settings, plan, build_model(settings.model, context._replace(trained=trained)), hardware)
 
 
 def plan_of(settings: Settings) -> Plan:

@@ -43,8 +43,9 @@ class CustomModel(Model):
         dtype: torch.dtype,
         device: torch.device,
         module: nn.Module | None = None,
+        trained: bool = False,
     ) -> None:
-        """Without a `module`, `model._target_` makes it."""
+        """Without a `module`, `model._target_` makes it. One that is `trained` is not asked whether it can be."""
         if any(len(values) not in (1, channels) for values in (settings.mean, settings.std)):
             raise MetasplitError(f"model.mean and model.std need 1 or {channels} values, as data.channels={channels}.")
         self._dtype = dtype
@@ -73,7 +74,7 @@ class CustomModel(Model):
         self._mixes_examples, self._maps_over_tasks = False, True
         self._place: Place = ()
         self._second_order_fault: str | None = None
-        self._probe(images)
+        self._probe(images, trained)
         has_norms = any(isinstance(layer, TASK_NORMS) for layer in module.modules())
         self.uses_batch_statistics = has_norms or self._mixes_examples
 
@@ -147,7 +148,7 @@ class CustomModel(Model):
             self._thread.module = copy_of(self._module, [*self._module.parameters(), *self._module.buffers()])
         return self._thread.module
 
-    def _probe(self, images: Tensor) -> None:
+    def _probe(self, images: Tensor, trained: bool) -> None:
         """Finds the logits, whether examples mix other than in batch-norm layers, and how far derivatives hold."""
         way, x, module = self._head_layer.out_features + 1, self.prepare(images), self._own_copy()
         weights = self.initial_weights(way, 0)
@@ -164,15 +165,16 @@ class CustomModel(Model):
                     f"{tuple(x.shape[2:])}: {first_line(error)} Check data.size and data.channels."
                 ) from error
 
-        self._place = find_logits(self._head_name, (x.shape[1], way), outputs_at)
+        self._place = find_logits(self._head_name, (x.shape[1], way), outputs_at, may_normalise=trained)
         self.ends_in_head = passes_head_on(self._head_name, self._place, module, x[0])
         weights[self.head[0]] = matrix
         one_task = {name: value[None] for name, value in weights.items()}
         first, second = (self.forward(one_task, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
         self._mixes_examples = not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
-        self._second_order_fault = second_order_fault(
-            module, weights, lambda leaves: self.forward({name: value[None] for name, value in leaves.items()}, x)
-        )
+        if not trained:  # the first release trained some modules that this refuses, and their runs must open
+            self._second_order_fault = second_order_fault(
+                module, weights, lambda leaves: self.forward({name: value[None] for name, value in leaves.items()}, x)
+            )
         self._thread = threading.local()  # that copy may have kept tensors of the probe
 
 

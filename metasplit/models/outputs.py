@@ -37,7 +37,9 @@ def tensors_in(outputs: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]
             yield from tensors_in(part, (*place, key))
 
 
-def find_logits(head: str, shape: tuple[int, int], outputs_at: Callable[[float], Any]) -> Place:
+def find_logits(
+    head: str, shape: tuple[int, int], outputs_at: Callable[[float], Any], may_normalise: bool = False
+) -> Place:
     """`outputs_at(scale)` runs the module with a random head matrix times `scale`, and a zero bias."""
     zero, small, double = (dict(tensors_in(outputs_at(scale))) for scale in (0.0, 2**-7, 2**-6))
     shaped = [place for place, value in zero.items() if value.shape == shape and value.is_floating_point()]
@@ -45,7 +47,8 @@ def find_logits(head: str, shape: tuple[int, int], outputs_at: Callable[[float],
     moving = [place for place in shaped if not torch.equal(zero[place], double[place])] or shaped
     for place in moving:
         first, second = (small[place] - zero[place]).norm(), (double[place] - small[place]).norm()
-        if (first > 1e-3 and second < first / 20) or (zero[place].isnan().any() and small[place].isfinite().all()):
+        ignores_scale = first > 1e-3 and second < first / 20
+        if (ignores_scale and not may_normalise) or (zero[place].isnan().any() and small[place].isfinite().all()):
             raise normalised_head(head)
     # A zero head gives zeros, or after log-softmax, which is harmless, negative numbers.
     places = [place for place in moving if not (zero[place] > 0).any()]

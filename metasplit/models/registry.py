@@ -31,6 +31,8 @@ class Context(NamedTuple):
     dtype: torch.dtype
     """Of the activations."""
     kernels: str
+    trained: bool = False
+    """The model is a stored run's, and will only be scored."""
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
@@ -64,7 +66,8 @@ def _timm(settings: ModelSettings, context: Context) -> Model:
 
 
 def _module(settings: ModelSettings, context: Context, module: nn.Module | None = None) -> Model:
-    return CustomModel(settings, context.channels, context.size, context.seed, context.dtype, context.device, module)
+    shape = context.channels, context.size
+    return CustomModel(settings, *shape, context.seed, context.dtype, context.device, module, context.trained)
 
 
 MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {

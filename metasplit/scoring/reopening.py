@@ -61,7 +61,7 @@ class Reopened:
         return build(Settings, merge(merge(asdict(trained), pinned), overrides))
 
     def set_up(self, settings: Settings) -> Setup:
-        setup = set_up(settings, hardware_of(settings, self.checkpoint.precision))
+        setup = set_up(settings, hardware_of(settings, self.checkpoint.precision), trained=True)
         check_weights_fit(setup.model, self.checkpoint.learned.weights, f"run={self.folder.path}")
         setup.model.load_fixed_state(self.checkpoint.fixed)
         return setup

@@ -1,11 +1,14 @@
 """Modules as people write them either compute what the plain one does, or are refused by name."""
 
+import functools
+
 import pytest
 import torch
 
 import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
+from metasplit.training import trainer
 from tests.helpers import relative_error, workload_of
 from tests.models.modules import OUTPUTS
 
@@ -87,3 +90,11 @@ def test_computed_weights_and_a_heads_scale_are_learned(tiny, arguments, weight)
 def test_what_cannot_train_is_named(tiny, arguments, message):
     with pytest.raises(MetasplitError, match=message):
         metasplit.train(**settings_of(tiny, arguments))
+
+
+@pytest.mark.parametrize("arguments", [{"head": "cosine"}, {"quirk": "lambda"}], ids=str)
+def test_what_the_first_release_trained_is_still_scored(tiny, arguments, monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.setattr(trainer, "set_up", functools.partial(trainer.set_up, trained=True))
+        run = metasplit.train(**settings_of(tiny, arguments, method="train-train", steps=0))
+    assert metasplit.evaluate(run, output="again.json")["test"]["loss"] == pytest.approx(run.results["test"]["loss"])

@@ -132,7 +132,7 @@ class RidgeLoop(PlainLoop):
         inner, outer = backbone(x[:n1]), backbone(x[n1:])
         length, centre = self.settings.model.feature_length or 1, inner.mean(0)
         inner, outer = (length * F.normalize(features - centre) for features in (inner, outer))
-        wanted = F.one_hot(y, self.settings.way).to(x.dtype)
+        wanted = F.one_hot(y, self.settings.way).to(x.dtype) - 1 / self.settings.way
         system = inner @ inner.T + n1 * self.settings.lam * torch.eye(n1, dtype=x.dtype, device=x.device)
         outputs = head(outer) + outer @ inner.T @ torch.linalg.solve(system, wanted[:n1] - head(inner))
         loss = (outputs - wanted[n1:]).square().sum(1).mean() / 2

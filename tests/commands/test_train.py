@@ -28,7 +28,7 @@ def test_the_python_api_and_hydra_compose_the_same_settings(data):
 def test_the_default_command_says_starter_set_and_ends_with_what_to_do_next(cli):
     lines = cli("train", "steps=2", "eval.episodes=3", "eval.val_episodes=2").splitlines()
     ((name, results),) = results_in("runs").items()
-    assert "starter set" in lines[-5]
+    assert "starter set" in lines[-6] and "recipe=fast" in lines[-5]
     assert lines[-3].startswith(f"test: accuracy {100 * results['test']['accuracy']:.2f}% ± ")
     assert lines[-2:] == [f"run:  runs/{name}", "view: tensorboard --logdir runs"]
     assert {path.name for path in Path().iterdir()} == {"data", "runs"}

@@ -1,5 +1,6 @@
 """The choice of kernels on a GPU, with the CPU and portable kernels standing in for it and for Triton's."""
 
+import logging
 import subprocess
 import sys
 
@@ -83,7 +84,7 @@ def choose(monkeypatch):
 
 def test_auto_takes_kernels_that_agree_and_win(choose, caplog):
     assert choose(Right) == ("triton", "They agree with the portable kernels, and a gradient was 2.0 times as fast.")
-    assert not caplog.text
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ for choice in (
 
 
 @pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="fp32_precision came with torch 2.9")
-def test_a_recurrent_module_learns_in_a_program_that_has_set_fp32_precision(monkeypatch):
+def test_a_recurrent_module_learns_in_a_program_that_has_set_fp32_precision():
     seen = []
 
     class Reader(torch.nn.RNN):
@@ -87,9 +87,9 @@ def test_a_recurrent_module_learns_in_a_program_that_has_set_fp32_precision(monk
             seen.append(torch.backends.cudnn.enabled)
             return super().forward(x)[0]
 
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     module = Reader(2, 3)
-    MetaLearner(module, "reptile").backward(torch.randn(1, 4, 2), torch.randint(3, (1, 4)))
+    with numerics.float32_products(tf32_convolutions=False):
+        MetaLearner(module, "reptile").backward(torch.randn(1, 4, 2), torch.randint(3, (1, 4)))
     assert module.weight_ih_l0.grad.any()
     assert not seen[-1] and torch.backends.cudnn.enabled
 

@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is stricter
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of odd tags, naming no file
+# Pillow knows 16 bits with zero for white only in Intel's byte order, and ImageJ writes the other.
+TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
 class ImageShape(NamedTuple):

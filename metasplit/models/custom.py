@@ -53,6 +53,10 @@ class CustomModel(Model):
         if module is None:
             target = str(settings._target_)
             module = instantiate(f"model._target_={target}", locate("model._target_", target), settings.args, seed)
+        if settings.head and isinstance(module, nn.DataParallel):
+            raise MetasplitError(
+                "The model is an nn.DataParallel, which cannot take a task's weights. Give its .module."
+            )
         module.eval().to(device, dtype)  # eval turns dropout off
         images = torch.randint(256, (1, 4, size, size, channels), generator=torch.Generator()).to(device)
         head, prefix = settings.head or "head", "" if settings.head else PREFIX

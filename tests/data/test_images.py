@@ -1,5 +1,6 @@
 import io
 import struct
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from metasplit.data import images
 from metasplit.data.glyphs import glyph_splits
 from metasplit.data.images import ImageShape, decode
 from metasplit.errors import MetasplitError
+from tests.helpers import REPOSITORY
 
 SHAPE = ImageShape(4, 3)
 COLOUR = Image.new("RGB", (9, 6), (200, 40, 90))
@@ -89,6 +91,24 @@ def test_a_tiff_says_whether_zero_is_white(dtype, white, white_is_zero):
     values = (255 - UPRIGHT if white_is_zero else UPRIGHT) * (white / 255)
     write_tiff(values.astype(dtype).tobytes(), 8 * np.dtype(dtype).itemsize, white_is_zero, 3 if white == 1 else 1)
     assert_shows("scan.tif")
+
+
+def test_zero_may_be_white_in_a_big_endian_tiff():
+    stored = ((255 - UPRIGHT) * np.uint16(257) // 256 * 256).astype(">u2")  # the two bytes differ
+    Image.frombytes("I;16B", (40, 24), stored.tobytes()).save("scan.tif")
+    black, white = (struct.pack(">HHIH", 262, 3, 1, value) for value in (1, 0))
+    Path("scan.tif").write_bytes(Path("scan.tif").read_bytes().replace(black, white))
+    assert_shows("scan.tif", within=2)
+
+
+def test_a_pillow_without_avif_names_the_version_that_the_package_asks_for(monkeypatch):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    (least,) = (line.removeprefix("pillow>=") for line in project["dependencies"] if line.startswith("pillow"))
+    Image.init()
+    monkeypatch.delitem(Image.OPEN, "AVIF", raising=False)
+    Path("photo.avif").write_bytes(b"\0\0\0 ftypavif")
+    with pytest.raises(MetasplitError, match=f"photo.avif.*Install Pillow {least} or later"):
+        decode("photo.avif", SHAPE)
 
 
 def test_white_is_4095_at_twelve_bits():

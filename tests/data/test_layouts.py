@@ -146,6 +146,16 @@ LISTS = {
     "JSON records that name each image": lambda: three(
         "root/{}.json", lambda names: [{"path": f"{name}/{file}", "name": name + file} for name, file in members(names)]
     ),
+    "one JSON file with camel-case keys": lambda: one("root/s.json", list, ("metaTrain", "metaVal", "metaTest")),
+    "one JSON file with longer keys": lambda: one("root/s.json", list, ("train_wnids", "classes_val", "test_names")),
+    "text with short names": lambda: three("root/{}.txt", list, ("trn", "val", "tst")),
+    "one JSON file of records": lambda: write(
+        "root/s.json", rows(lambda split, name, file: {"path": f"{name}/{file}", "label": name, "partition": split})
+    ),
+    "one CSV with two kinds of split": lambda: write(
+        "root/s.csv",
+        ["file,label,split,meta_split", *rows(lambda split, n, f: f"{n}/{f},{n},{SPLITS[int(f[:2]) % 3]},{split}")],
+    ),
     "one CSV of classes": lambda: write("root/s.csv", [f"{n};{split}" for split in SPLITS for n in PICTURES[split]]),
 }
 
@@ -382,6 +392,10 @@ def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog)
         ("classes.csv", ["class,split", *(f"{name},{NUMBER[name] % 3}" for name in CLASSES)]),
         ("classes.csv", ["class,train,test", *(f"{n},{NUMBER[n] % 2},{1 - NUMBER[n] % 2}" for n in CLASSES)]),
         ("all.csv", ["file,label,fold", *(f"{n}/{file},{n},{NUMBER[n] % 3}" for n, file in members(CLASSES))]),
+        ("about.json", {"train_ids": list(CLASSES)[:5], "test_ids": list(CLASSES)[5:]}),
+        ("constants.py", [f"BASE_BIRDS = {list(CLASSES)[:5]}", f"NOVEL_BIRDS = {list(CLASSES)[5:]}"]),
+        ("classes.csv", ["class,is_novel", *(f"{name},{NUMBER[name] > 4}" for name in CLASSES)]),
+        ("all.json", [{"path": f"{n}/{file}", "label": n, "fold": NUMBER[n] % 3} for n, file in members(CLASSES)]),
         ("SPLITS.md", ["See the paper."]),
         ("train.csv.gz", ["binary"]),
         ("class_partition.pkl", ["binary"]),
@@ -416,6 +430,8 @@ def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
     write(ROOT / "test_results.csv", ["class,accuracy", *(f"{name},0.5" for name in CLASSES)])
     write(ROOT / "classes.txt", CLASSES)
     write(ROOT / "counts.csv", ["class,train,test", *(f"{name},6,2" for name in CLASSES)])
+    write(ROOT / "scores.json", {key: dict.fromkeys(CLASSES, 0.5) for key in ("train_accuracy", "test_accuracy")})
+    write(ROOT / "scores.csv", ["class,train_loss,test_loss", *(f"{name},0.{NUMBER[name] % 2},1" for name in CLASSES)])
     write(ROOT / "sizes.json", {"train": 4, "val": 3, "test": 2})
     write(ROOT / "folds.csv", ["id,kind,fold", *(f"{n}-{f[:2]},{n},{int(f[:2]) % 2}" for n, f in members(CLASSES))])
     write(ROOT / "train.zip", ["binary"])
@@ -574,3 +590,80 @@ def test_prepare_data_says_the_layout_and_where_the_split_came_from(cli):
         assert "layout: one folder of classes\n" in printed and "dealt at random by data.seed=3\n" in printed
     three("root/{}.json", list)
     assert f"split: {ROOT.resolve() / 'train.json'}, val.json, test.json\n" in cli(*command)
+
+
+def coco(names):
+    listed = list(enumerate(members(names)))
+    return {
+        "images": [{"id": at, "file_name": f"day{file[1]}/{name}-{file}"} for at, (name, file) in listed],
+        "annotations": [{"image_id": at, "category_id": NUMBER[name]} for at, (name, _) in listed[::-1]],
+        "categories": [{"id": NUMBER[name], "name": name} for name in CLASSES],
+    }
+
+
+def numbered_records(names):
+    return [{"file_name": f"day{f[1]}/{name}-{f}", "category_id": NUMBER[name]} for name, f in members(names)]
+
+
+def numbered_rows(names):
+    return ["id,file,label_id", *(f"7,day{f[1]}/{name}-{f},{NUMBER[name]}" for name, f in members(names))]
+
+
+@pytest.mark.parametrize(("suffix", "content"), [("json", coco), ("json", numbered_records), ("csv", numbered_rows)])
+def test_numbered_categories_are_the_classes_whatever_the_folders(suffix, content):
+    for name, file in members(CLASSES):
+        save(ROOT / "images" / f"day{file[1]}" / f"{name}-{file}", CLASSES[name][int(file[:2])])
+    three("root/{}." + suffix, content)
+    assert held(store_of(ROOT)) == EXPECTED
+
+
+@pytest.mark.parametrize("pattern", ["root/{}.csv", "root/{}/metadata.csv"])
+def test_file_names_may_start_again_in_each_splits_folder(pattern):
+    for split, classes in PICTURES.items():
+        for at, (name, file) in enumerate(members(classes)):
+            save(ROOT / split / f"{at:03}.png", CLASSES[name][int(file[:2])])
+    three(pattern, lambda names: ["file_name,label", *(f"{at:03}.png,{n}" for at, (n, _) in enumerate(members(names)))])
+    assert held(store_of(ROOT)) == EXPECTED
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_split_made_of_a_link_or_a_file_for_each_class_is_not_dealt_again(linked):
+    write_classes(ROOT / "images", CLASSES)
+    for name, split in {name: each for each in SPLITS for name in PICTURES[each]}.items():
+        (folder := ROOT / "protocol" / split).mkdir(parents=True, exist_ok=True)
+        if linked:
+            (folder / name).symlink_to(f"../../images/{name}")
+        else:
+            write(folder / f"{name}.txt", [file for _, file in members([name])])
+    with pytest.raises(MetasplitError, match=r"protocol.*at random would ignore"):
+        store_of(ROOT)
+    if linked:
+        assert held(store_of(ROOT / "protocol")) == EXPECTED
+
+
+def test_files_that_are_not_read_are_mentioned_under_class_lists_too(caplog):
+    write_classes(ROOT, CLASSES)
+    three("root/{}.txt", list)
+    write(ROOT / next(iter(CLASSES)) / "phone.heic", ["binary"])
+    assert held(store_of(ROOT)) == EXPECTED
+    assert "Passed over 1 files (.heic)" in caplog.text
+
+
+@pytest.mark.parametrize("has_split", [False, True])
+@pytest.mark.parametrize("cut", [0, 2])
+def test_own_images_that_no_list_names_are_mentioned(has_split, cut, caplog):
+    flat(ROOT / "images")
+    lines = rows(lambda split, name, file: f"{name}-{file},{name}" + f",{split}" * has_split)
+    write(ROOT / "labels.csv", ["filename,label" + ",split" * has_split, *lines[cut:]])
+    assert len(store_of(ROOT).images) == len(lines) - cut
+    assert ("No list names 2 of the images" in caplog.text) if cut else not caplog.text.count("No list")
+
+
+@pytest.mark.parametrize("spelling", ["N{}", "n{}.", "\uff4e{}"])
+def test_a_label_spelt_in_two_ways_is_mentioned(spelling, caplog):
+    flat(ROOT / "images")
+    lines = rows(lambda split, name, file: f"{name}-{file},{name},{split}")
+    file, name, split = lines[0].split(",")
+    write(ROOT / "all.csv", ["filename,label,split", f"{file},{spelling.format(name[1:])},{split}", *lines[1:]])
+    assert len(store_of(ROOT).classes["train"]) == len(PICTURES["train"]) + 1
+    assert "counts as another class" in caplog.text

@@ -10,7 +10,7 @@ from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
 from metasplit.training import trainer
 from tests.helpers import relative_error, workload_of
-from tests.models.modules import OUTPUTS
+from tests.models.modules import OUTPUTS, Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 SAME = [{"outputs": name} for name in list(OUTPUTS)[1:-2]]
@@ -98,3 +98,13 @@ def test_what_the_first_release_trained_is_still_scored(tiny, arguments, monkeyp
         first_release.setattr(trainer, "set_up", functools.partial(trainer.set_up, trained=True))
         run = metasplit.train(**settings_of(tiny, arguments, method="train-train", steps=0))
     assert metasplit.evaluate(run, output="again.json")["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
+
+
+def parallel_net():
+    return torch.nn.DataParallel(Net())
+
+
+def test_data_parallel_is_refused_with_its_remedy(tiny):
+    own = {"model._target_": f"{__name__}.parallel_net", "model.head": "module.fc"}
+    with pytest.raises(MetasplitError, match=r"nn\.DataParallel.*Give its \.module"):
+        metasplit.train(**tiny | own)

@@ -12,7 +12,8 @@ from metasplit.data.filesystem import ClassFiles, holds_images, named_subfolders
 from metasplit.data.readers.base import Found, Request, from_files
 from metasplit.data.readers.folders import characters, classes_in
 from metasplit.data.readers.lists import labelled_images
-from metasplit.data.readers.places import FEWEST_CLASSES, OMNIGLOT_FOLDERS, levels, list_folders
+from metasplit.data.readers.matching import report_unlisted_images
+from metasplit.data.readers.places import FEWEST_CLASSES, OMNIGLOT_FOLDERS, holds_few_shot_splits, levels, list_folders
 from metasplit.data.readers.unused import refuse_unread_splits, report_lists_above
 from metasplit.errors import MetasplitError
 
@@ -33,6 +34,7 @@ def read_unsplit(request: Request) -> Found | None:
         table = labelled_images(request, list_folders(request.root))
         if table is not None:
             refuse_unread_splits(request, table[1], understood=table[0])
+            report_unlisted_images([table[1]], request)
             return _deal_classes("images with a table of labels", table[0], table[1], request, [table[0]])
     for level in inner[: inner.index(parent) + 1]:
         refuse_broken_links(level)
@@ -42,6 +44,11 @@ def read_unsplit(request: Request) -> Found | None:
         return None
     beside = [path for level in inner[: inner.index(parent)] for path in pictured[level] if path not in inner]
     refuse_unread_splits(request, _names(parent))
+    if holder := next((path for path in beside if holds_few_shot_splits(path)), None):
+        raise MetasplitError(
+            f"{holder} holds split folders, and dealing the classes at random would ignore them. Give it as data.root, "
+            f"or give {parent} to deal them."
+        )
     report_lists_above(request.root)
     if beside:
         logger.warning("Took the classes from %s, and passed over the images in %s.", parent, beside[0])

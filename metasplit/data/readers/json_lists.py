@@ -1,8 +1,9 @@
 """Lists in JSON files: of classes or of images, as plain lists, parallel lists, records or a mapping from classes."""
 
+import contextlib
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 from metasplit.data.filesystem import normalised
 from metasplit.data.images import SUFFIXES
 from metasplit.data.readers.listing import (
+    CLASS_NUMBER_KEYS,
     FILE_KEYS,
     LABEL_KEYS,
     RARER_FILE_KEYS,
     RARER_LABEL_KEYS,
+    SPLIT_KEYS,
     Entry,
     as_path,
     key_of,
@@ -101,7 +104,7 @@ def _entries(path: Path, content: Any, within: str, above: tuple[str, ...] = ())
             yield _item(path, f"item {number}{within}", item, above)
     elif not isinstance(content, dict):
         raise _NotUnderstood(f"it has {short(content)} where a list belongs")
-    elif not above and (rows := _parallel_lists(content)) is not None:
+    elif not above and (rows := _coco_images(content) or _parallel_lists(content)) is not None:
         yield from _entries(path, rows, within)
     else:
         for key, value in content.items():
@@ -109,6 +112,19 @@ def _entries(path: Path, content: Any, within: str, above: tuple[str, ...] = ())
                 yield from _entries(path, value, f" of {short(key)}{within}", (*above, key))
             else:
                 yield _item(path, f"key {short(key)}{within}", _pair(key, value), above)
+
+
+def _coco_images(content: dict[str, Any]) -> list[Any] | None:
+    """COCO's form, which iNaturalist has too, if it puts every image in exactly one category."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        names = {category["id"]: category["name"] for category in content["categories"]}
+        if len(set(names.values())) < len(names):  # a plant and an animal may share a name
+            names = {number: number for number in names}
+        labels = defaultdict(set)
+        for annotation in content["annotations"]:
+            labels[annotation["image_id"]].add(names[annotation["category_id"]])
+        return [image | {"classname": name} for image in content["images"] for (name,) in [labels[image["id"]]]]
+    return None
 
 
 def _parallel_lists(content: dict[str, Any]) -> list[Any] | None:
@@ -151,16 +167,19 @@ def _pair(key: str, value: Any) -> Any:
 def _item(path: Path, place: str, item: Any, above: tuple[str, ...]) -> Entry:
     if isinstance(item, dict):
         fields = {key_of(key): value for key, value in item.items()}
+        labels = LABELS if fields.keys().isdisjoint(FILES) else (*LABELS, *CLASS_NUMBER_KEYS)
+        # A `set` or a `phase` may be something else altogether.
+        splits = [key for key in SPLIT_KEYS if key in ("split", "subset") or split_named(str(fields.get(key)))]
         file, folder, label, word = (
             next((fields[key] for key in keys if key in fields), None)
-            for keys in (FILES, ("folder", "classroot"), (*LABELS, "name"), ("split", "subset"))
+            for keys in (FILES, ("folder", "classroot"), (*labels, "name"), splits)
         )
         if file is None and folder is None:
             folder, label = label, None
         if file is None and folder is None:
             raise _NotUnderstood(f"its {place} has none of the keys `filename`, `class` and `label`")
         name, split = as_path(_text(folder if file is None else file)), None if word is None else _split(word)
-        text, guessed = None if label is None else _text(label), fields.keys().isdisjoint(LABELS)
+        text, guessed = None if label is None else _text(label), fields.keys().isdisjoint(labels)
         return Entry(path, place, name, text, file is not None, split, guessed=guessed)
     words = [_text(word) for word in item] if isinstance(item, list) and item else [_text(item)]
     if _is_image(words[0]):  # then perhaps its class's number and name

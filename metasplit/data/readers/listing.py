@@ -12,6 +12,8 @@ FILE_KEYS = ("filename", "file", "image", "imagename", "path")
 LABEL_KEYS = ("classname", "class", "label")
 RARER_FILE_KEYS = ("filepath", "imagepath", "imagefile", "imageid", "img", "imgpath", "imgname", "fname")
 RARER_LABEL_KEYS = ("labelname", "categoryname", "category", "wnid", "synset", "species", "classid", "target")
+CLASS_NUMBER_KEYS = ("categoryid", "labelid", "classidx", "classindex", "labelidx", "labelindex")
+SPLIT_KEYS = ("metasplit", "split", "subset", "set", "partition", "phase")
 
 
 class Entry(NamedTuple):

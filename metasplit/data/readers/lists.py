@@ -10,7 +10,7 @@ from metasplit.data.readers.base import Found, Request, from_files, name_files
 from metasplit.data.readers.json_lists import read_json
 from metasplit.data.readers.listing import Entry
 from metasplit.data.readers.locating import Locator
-from metasplit.data.readers.matching import match_lists, without_rotation
+from metasplit.data.readers.matching import match_lists, report_unlisted_images, without_rotation
 from metasplit.data.readers.places import (
     LIST_SUFFIXES,
     document_triples,
@@ -192,6 +192,8 @@ def _found(listed: Mapping[str, Sequence[Entry]], files: list[Path], request: Re
     in_folders = every[0].is_image or locator.method_for(every)
     table = None if in_folders else _labels_for(every, request)
     form, splits = match_lists(listed, request, table[1] if table else None)
+    if every[0].is_image or table:
+        report_unlisted_images(splits.values(), request)
     return from_files(form, name_files(files), splits, request, [*files, table[0]] if table else files)
 
 

@@ -18,7 +18,7 @@ from metasplit.data.filesystem import (
 from metasplit.data.images import is_image
 from metasplit.data.readers.listing import Entry, short
 from metasplit.data.readers.places import OMNIGLOT_FOLDERS, holds_few_shot_splits, levels
-from metasplit.data.readers.triples import SPLIT_OF
+from metasplit.data.readers.triples import SPLIT_OF, split_named
 from metasplit.errors import MetasplitError
 from metasplit.paths import describe_broken_link
 
@@ -94,6 +94,9 @@ class Locator:
             paths = [path for path in paths if shared[path] == best and (best or self._is_at_home(path))]
         if entry.is_image and entry.label in folders and (len(paths) > 1 or len(parts) == 1):
             paths = [path for path in paths if path.startswith(tuple(f + os.sep for f in folders[entry.label]))]
+        if entry.is_image and len(paths) > 1:  # the names may start again in each split's folder
+            split = entry.split or split_named(entry.source.stem) or split_named(entry.source.parent.name)
+            paths = [path for path in paths if split and split_named(Path(path).parent.name) == split] or paths
         if not entry.is_image and WNID.fullmatch(parts[-1]):  # ILSVRC's own validation images are in no benchmark
             paths = [path for path in paths if not any(e.name.startswith("ILSVRC2012_val") for e in entries(path))]
         if not entry.is_image and len({Path(path).parent.parent for path in paths}) == 1 and _in_split_folders(paths):

@@ -5,11 +5,12 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.filesystem import ClassFiles, holds_images, images_under, name_of, subfolders
+from metasplit.data.filesystem import ClassFiles, holds_images, images_under, name_of, report_skipped, subfolders, walk
+from metasplit.data.images import is_image
 from metasplit.data.readers.base import Request
 from metasplit.data.readers.folders import characters
 from metasplit.data.readers.listing import Entry, short
@@ -50,6 +51,16 @@ def match_lists(listed: Mapping[str, Sequence[Entry]], request: Request, labelle
     return Matched("Omniglot with class lists" if omniglot else "class folders with class lists", splits)
 
 
+def report_unlisted_images(splits: Iterable[ClassFiles], request: Request) -> None:
+    """A benchmark's lists leave images out by design. One's own may have been cut short."""
+    listed = {file for classes in splits for files in classes.values() for file in files}
+    if request.settings.name != "folder" or not all(file.startswith(f"{request.root}{os.sep}") for file in listed):
+        return
+    holder = os.path.commonpath([os.path.dirname(file) for file in listed] or [str(request.root)])
+    if rest := [entry.path for entry in walk(holder) if is_image(entry.name) and entry.path not in listed]:
+        logger.warning("No list names %d of the images, such as %s, so they are left out.", len(rest), min(rest))
+
+
 def without_rotation(entry: Entry) -> Entry:
     return entry if entry.is_image else entry._replace(name=ROTATION.sub("", entry.name.rstrip("/")))
 
@@ -58,6 +69,7 @@ def _match_classes(every: list[Entry], locator: Locator, splits: dict[str, Class
     every = [without_rotation(entry) for entry in every]
     locate = locator.method_for([entry for entry in every if entry.parts]) or (lambda entry: [])
     seen: dict[tuple[str | None, str], list[str]] = {}
+    skipped: list[str] = []
     for entry in every:
         folders = locate(entry) if entry.parts else []
         if not folders and entry.may_be_header:
@@ -70,10 +82,11 @@ def _match_classes(every: list[Entry], locator: Locator, splits: dict[str, Class
         if request.settings.name == "omniglot" and len(folders) == 1:  # a list may name whole alphabets
             classes = characters(name, Path(folders[0]))
         else:
-            classes = {name: [file for folder in folders for file in images_under(folder)]}
+            classes = {name: [file for folder in folders for file in images_under(folder, skipped)]}
         if not all(classes.values()):
             raise _missing(entry, f"{folders[0]} has no images")
         splits[entry.split or ""].update(classes)
+    report_skipped(list(dict.fromkeys(skipped)))
     _report_unlisted([folder for folders in seen.values() for folder in folders], request)
 
 
@@ -114,6 +127,7 @@ def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassF
                 f"{entry.where} lists {short(entry.name)}, as {earlier.source.name}, {earlier.place}, does. Keep one."
             )
     _refuse_lookalikes(every)
+    _report_other_spellings(pairs)
     pairs = _with_guesses_checked(pairs, locator)
     named: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for (entry, file), label in zip(pairs, _labels(pairs, locator), strict=True):
@@ -153,6 +167,19 @@ def _refuse_lookalikes(every: list[Entry]) -> None:
                 f"{entry.where} has the label {short(label)}, and {other.source.name}, {other.place}, has "
                 f"{short(other.label)}. Spell them alike if they are one class, and clearly apart if not."
             )
+
+
+def _report_other_spellings(pairs: list[tuple[Entry, str]]) -> None:
+    """Only a warning, since `A` and `a` are two classes of letters."""
+    first: dict[tuple[str, str], Entry] = {}
+    for (label, folder), entry in {(entry.label, os.path.dirname(file)): entry for entry, file in pairs}.items():
+        key = unicodedata.normalize("NFKC", label or "").casefold().rstrip(".")
+        if (other := first.setdefault((key, folder), entry)).label != label:
+            logger.warning(
+                "%s has the label %s, which counts as another class than %s. If they are one, spell them alike.",
+                *(entry.where, short(label), short(other.label)),
+            )
+            return
 
 
 def _is_turned_copy(entry: Entry) -> bool:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from metasplit.data.images import SUFFIXES
 from metasplit.data.readers.listing import (
+    CLASS_NUMBER_KEYS,
     FILE_KEYS,
     LABEL_KEYS,
     RARER_FILE_KEYS,
     RARER_LABEL_KEYS,
+    SPLIT_KEYS,
     Entry,
     as_path,
     key_of,
@@ -24,7 +26,6 @@ from metasplit.data.readers.listing import (
 from metasplit.data.readers.triples import split_named
 from metasplit.errors import MetasplitError
 
-SPLIT_KEYS = ("split", "metasplit", "subset", "set", "partition", "phase")
 NO_LABEL_KEYS = (*SPLIT_KEYS, "width", "height", "size")
 TITLE_ROWS = 10
 IMAGE_THEN_SPACE = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, SUFFIXES))})) +(\S.*)", re.IGNORECASE)
@@ -135,7 +136,8 @@ def _image_columns(path: Path, rows: list[Row], split: int | None) -> Columns | 
     first = next((at for at, row in enumerate(rows[: 2 * TITLE_ROWS]) if _image_cells(row.cells)), None)
     above = rows[: min(TITLE_ROWS, len(rows) if first is None else first)]
     vocabularies = [*_declared_columns(path), (FILE_KEYS, LABEL_KEYS)]
-    vocabularies += [((*FILE_KEYS, *RARER_FILE_KEYS), keys) for keys in (LABEL_KEYS, RARER_LABEL_KEYS)]
+    for keys in (LABEL_KEYS, RARER_LABEL_KEYS, CLASS_NUMBER_KEYS):
+        vocabularies.append(((*FILE_KEYS, *RARER_FILE_KEYS), keys))
     for file_keys, label_keys in vocabularies:
         for at, row in enumerate(above):
             files, labels = _named(row.cells, file_keys), _named(row.cells, label_keys)

@@ -19,16 +19,17 @@ SPELLINGS = {
 }
 # These are ordinary words too, so one of them alone is no sign of a split.
 RARER_SPELLINGS = {
-    "train": ("base", "train_phase_train"),
-    "val": ("dev", "eval", "novel_val", "meta-validation", "meta_validation"),
-    "test": ("novel", "novel_test"),
+    "train": ("base", "train_phase_train", "trn"),
+    "val": ("dev", "eval", "novel_val", "meta-validation", "meta_validation", "vld"),
+    "test": ("novel", "novel_test", "tst"),
 }
 SPLIT_OF = {word: split for known in (SPELLINGS, RARER_SPELLINGS) for split in SPLITS for word in known[split]}
+BESIDE_A_SPLIT = "class(es|_?names)?|categories|labels|set|split|wnids|synsets|folders|dirs|names"
 
 
 def split_named(text: str) -> str | None:
-    """The split that a key or a cell such as "Novel" or "val_classes" stands for."""
-    word = re.sub(r"[\s_-]?(class(es|_names)?|categories|labels|set|split)$", "", text.strip().lower())
+    """The split that a key or a cell such as "Novel", "metaTrain" or "val_classes" stands for."""
+    word = re.sub(rf"^(meta(?=[a-z])|({BESIDE_A_SPLIT})[\s_-]?)|[\s_-]?({BESIDE_A_SPLIT})$", "", text.strip().lower())
     return SPLIT_OF.get(word.replace(" ", "_"))
 
 

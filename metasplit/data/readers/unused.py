@@ -8,7 +8,15 @@ from pathlib import Path
 
 from metasplit.data.filesystem import entries, is_folder, normalised
 from metasplit.data.readers.base import Found, Request
-from metasplit.data.readers.hints import counts_images, loosely, numbers_classes, splits_by_column
+from metasplit.data.readers.hints import (
+    CELL_ENDS,
+    counts_images,
+    loosely,
+    numbers_classes,
+    shares_out_classes,
+    splits_by_column,
+    words_of,
+)
 from metasplit.data.readers.listing import Entry
 from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_list, readable_lists
 from metasplit.data.readers.places import (
@@ -35,6 +43,8 @@ def refuse_unread_splits(request: Request, classes: Collection[str], understood:
         for entry in entries(folder, lambda entry: _is_named_as_a_split(Path(entry.name)) and not is_folder(entry)):
             raise _unread(Path(entry.path))
         files, lists = documents(folder), readable_lists([folder])
+        if folder.name.lower() in PLAIN_WORDS and len(files) > 1 and {file.stem for file in files} < set(classes):
+            raise _unread(folder)  # it has a file for each of its classes
         of_images = _dividing_images(lists, set(classes))
         if of_images:
             _say_it_divides_images(of_images[0])
@@ -135,11 +145,11 @@ def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -
     if by_name and _flags_each_image(text, classes):
         _say_it_divides_images(file)
         return False
-    if numbers_classes(text, len(classes), is_one_split=bool(splits)):
+    if numbers_classes(text, len(classes), is_one_split=bool(splits)) or shares_out_classes(text, classes):
         return True
     if not by_name and counts_images(file, classes):
         return False
-    cells = {cell.strip(" -*#") for cell in re.split(r"""[\n\t,;:=<>/\\"'()\[\]{}]""", text)}
+    cells = {cell.strip(" -*#") for cell in CELL_ENDS.split(text)}
     for row in filter(None, map(str.split, text.splitlines())):
         cells.update(row if len(row) == 2 or split_named(row[0].rstrip(":")) else ())
     lines = {line.strip() for line in text.splitlines()}
@@ -171,7 +181,7 @@ def _say_it_divides_images(file: Path) -> None:
 
 
 def _words(file: Path) -> list[str]:
-    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", file.stem).lower())
+    return words_of(file.stem)
 
 
 def _splits_in_name(file: Path) -> set[str]:

@@ -37,9 +37,33 @@ short:
       data: {rotations: false}
       pretrain: {lr: 0.02, batch: 32, cosine_scale: 16.0, augment: null}
 
+# Bai et al.'s network and protocol, from scratch. Theirs: Conv-4 with 32 filters, shot + 1 images of each class, the
+# even split, full-batch inner steps on all weights, and transductive batch norm. They give no other value, so all
+# that is set here is ours. Each of the two methods had six trials, on CIFAR-FS's validation classes.
+paper:
+  - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+    set:
+      data: {augment: true}
+      steps: 6000
+      meta_batch: 16
+      inner: {steps: 4}
+      outer: {lr: 0.004, weight_decay: 0.02}
+      eval: {inner_steps: 10, every: 250, val_episodes: 600}
+  # Their network has no fixed feature length, but without one full-batch train-train gets worse as it trains.
+  # Long features under a large λ let the head move and hold the backbone back, so that four steps converge.
+  - data: *images
+    method: [train-train]
+    set: {model: {feature_length: 100.0}, lam: 400.0, inner: {lr: 0.004}}
+  - data: *images
+    method: [train-val, train-train-implicit, cross-val]
+    set: {model: {feature_length: 30.0}, lam: 15.0, inner: {lr: 0.03}, cg: {damping: 15.0}}
+  - data: *images
+    method: [baseline]
+    set: {steps: 0}
+
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
 fast:
-  - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+  - data: *images
     set:
       model: {filters: 64, feature_length: 1.0}
       # 12 epochs of miniImageNet or CIFAR-FS. Smaller data gets more epochs, and fewer images.

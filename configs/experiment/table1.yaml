@@ -1,14 +1,9 @@
 # @package _global_
-# Table 1 of Bai et al. (2021): both methods in all eight columns. Theirs: the tasks, the even split, 2,000 test
-# episodes and transductive batch norm. Ours: the budget and every rate. They train at a higher way, but give no number.
-# The two methods have equal settings here. With method=train-train, inner.batch=one-pass gives its tuned default.
+# Table 1 of Bai et al. (2021): both methods in all eight columns. recipes.yaml says which settings are theirs.
+# They train at a higher way, but give no number, and their own example has 5 ways.
 defaults:
-  - override /tuned: null
+  - override /recipe: paper
 
-steps: 125000
-eval:
-  every: 5000
-checkpoint_every: 1000
 hydra:
   mode: MULTIRUN
   sweeper:

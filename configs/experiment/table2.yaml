@@ -1,12 +1,9 @@
 # @package _global_
-# Table 2 of Bai et al. (2021): train-val at 5/25, 15/15 and 25/5. Ours: the budget and every rate.
+# Table 2 of Bai et al. (2021): train-val at 5/25, 15/15 and 25/5. recipes.yaml says which settings are theirs.
 defaults:
   - override /method: train-val
+  - override /recipe: paper
 
-steps: 125000
-eval:
-  every: 5000
-checkpoint_every: 1000
 hydra:
   mode: MULTIRUN
   sweeper:

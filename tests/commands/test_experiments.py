@@ -6,19 +6,27 @@ import pytest
 
 import metasplit
 from metasplit.commands import train
-from metasplit.config.composition import CONFIGS
+from metasplit.config.composition import CONFIGS, compose
 from tests.helpers import make_pictures, results_in, write_split_folders
 
 RUNS = {
-    "table1": 16,
-    "table2": 6,
+    "table1": 8,
+    "table2": 3,
     "matched": 5,
     "tuned": 3,
     "zhou": 1,
     "minibatch": 2,
-    "lam": 15,
-    "few-tasks": 15,
+    "lam": 3,
+    "few-tasks": 6,
     "search": 2,
+}
+# Hydra takes most of a second for each job.
+NARROWED = {
+    "table1": "method=train-train",
+    "table2": "column=tiered-5w5s",
+    "lam": "lam=100",
+    "few-tasks": "train_tasks=16,null",
+    "search": "hydra.sweeper.n_trials=2",
 }
 
 
@@ -44,7 +52,7 @@ def quick(tmp_path_factory):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
 def test_every_experiment_runs_for_two_steps(cli, quick, name):
-    cli("train", f"experiment={name}", *quick, *["hydra.sweeper.n_trials=2"] * (name == "search"))
+    cli("train", f"experiment={name}", *quick, *NARROWED.get(name, "").split())
     runs = list(results_in("runs").values())
     assert len(runs) == RUNS[name]
     assert all((run["test"] is None) == (name == "search") for run in runs)
@@ -72,7 +80,7 @@ def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):
     ]
 
 
-@pytest.mark.parametrize("name", ["table1", "matched", "lam", "few-tasks"])
+@pytest.mark.parametrize("name", ["matched", "lam", "few-tasks"])
 @pytest.mark.parametrize("data", ["mini-imagenet", "tiered-imagenet", "cifar-fs", "omniglot", "folder"])
 def test_the_matched_arms_differ_in_the_method_alone(name, data):
     train.register()
@@ -82,6 +90,21 @@ def test_the_matched_arms_differ_in_the_method_alone(name, data):
             for arm in ("train-train", "train-train-implicit", "train-val")
         )
     assert others == [first, first]
+
+
+@pytest.mark.parametrize("column", ["mini-5w5s", "tiered-10w1s"])
+def test_the_tables_take_the_papers_recipe_with_the_same_tasks_for_both_methods(column):
+    train.register()
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        whole, split, second_table = (
+            train.settings_of(hydra.compose("config", [f"experiment={name}", f"column={column}", f"method={arm}"]))
+            for name, arm in (("table1", "train-train"), ("table1", "train-val"), ("table2", "train-val"))
+        )
+    task = {"data": whole.data.name, "way": whole.way, "shot": whole.shot, "recipe": "paper"}
+    assert whole == compose(task | {"method": "train-train"})
+    assert split == second_table == compose(task | {"method": "train-val"})
+    assert whole.train_shape == split.train_shape == (whole.way, whole.shot + 1)
+    assert (whole.steps, whole.meta_batch, whole.inner.batch) == (split.steps, split.meta_batch, None)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ paper:
   # Long features under a large λ let the head move and hold the backbone back, so that four steps converge.
   - data: *images
     method: [train-train]
-    set: {model: {feature_length: 100.0}, lam: 400.0, inner: {lr: 0.004}}
+    set: {model: {feature_length: 100.0}, lam: 200.0, inner: {lr: 0.004}}
   - data: *images
     method: [train-val, train-train-implicit, cross-val]
     set: {model: {feature_length: 30.0}, lam: 15.0, inner: {lr: 0.03}, cg: {damping: 15.0}}
@@ -66,8 +66,8 @@ fast:
   - data: *images
     set:
       model: {filters: 64, feature_length: 1.0}
-      # 12 epochs of miniImageNet or CIFAR-FS. Smaller data gets more epochs, and fewer images.
-      pretrain: {epochs: 100, most_images: 460800, optimizer: muon, cosine_scale: 10.0}
+      # 30 epochs of miniImageNet or CIFAR-FS. Smaller data gets more epochs, and fewer images.
+      pretrain: {epochs: 100, most_images: 1152000, batch: 128, optimizer: muon, cosine_scale: 10.0}
       steps: 100
       outer: {lr: 0.0003}
   - data: *images

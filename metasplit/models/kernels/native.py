@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.autograd import Stem
+from metasplit.models.kernels.memory import Spares, allocate
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Body
 
@@ -107,20 +109,22 @@ class NativeKernels(PortableKernels):
     ) -> tuple[Tensor, Tensor]:
         images, side, _ = _size(x)
         loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
-        memory = self._buffer("maps", self._library.network_bytes(images, side))
+        memory = self._spares().take(self._library.network_bytes(images, side))
         inputs = weights.contiguous(), _dense(x), patch_mean, patch_covariance, labels.contiguous()
         self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
+        self._spares().give_back(memory)
         return loss, gradient
 
     def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
         images, side, _ = _size(x)
         inputs, maps = (weights.contiguous(), _dense(x), patch_mean), self._empty(images, side // 16, side // 16)
-        memory = torch.empty(self._library.network_bytes(images, side), dtype=torch.uint8)
+        memory = self._spares().take(self._library.network_bytes(images, side))
         self._call("body_forward", *inputs, patch_covariance, maps, memory, self._scratch(), images, side)
 
         def backward(grad: Tensor, gradient: Tensor) -> None:
             self._call("body_backward", *inputs, _dense(grad), gradient, memory, self._scratch(), images, side)
 
+        weakref.finalize(backward, self._spares().give_back, memory)
         return Body(maps, backward)
 
     def multiply_adds(self, rounds: int) -> int:
@@ -144,13 +148,12 @@ class NativeKernels(PortableKernels):
         return torch.empty(images, self._filters, height, width, dtype=self._dtype, memory_format=torch.channels_last)
 
     def _scratch(self) -> Tensor:
-        return self._buffer("scratch", ctypes.c_size_t.in_dll(self._library, "scratch_bytes").value)
+        if not hasattr(self._thread, "scratch"):
+            self._thread.scratch = allocate(ctypes.c_size_t.in_dll(self._library, "scratch_bytes").value)
+        return self._thread.scratch
 
-    def _buffer(self, name: str, size: int) -> Tensor:
-        buffers = vars(self._thread)
-        if name not in buffers or len(buffers[name]) < size:
-            buffers[name] = torch.empty(size, dtype=torch.uint8)
-        return buffers[name]
+    def _spares(self) -> Spares:
+        return vars(self._thread).setdefault("spares", Spares())
 
     def _call(self, name: str, *arguments: Tensor | int) -> None:
         getattr(self._library, name)(

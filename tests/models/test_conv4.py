@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from metasplit.data.episodes import Batch
+from metasplit.meta.ridge_head import linear_head
 from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.conv4 import Conv4
+from metasplit.models.kernels import memory
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout, resize_head
 from metasplit.models.objective import ModelObjective
@@ -120,3 +122,19 @@ def test_the_head_starts_at_zero_and_follows_the_number_of_classes():
     rows = {"head": torch.tensor([[1.0], [2], [6]])}
     assert resize_head(rows, ["head"], 2)["head"].tolist() == [[1], [2]]
     assert resize_head(rows, ["head"], 5)["head"].tolist() == [[1], [2], [6], [3], [3]]
+
+
+def test_passes_that_are_alive_together_keep_their_own_memory_and_later_ones_reuse_it(monkeypatch):
+    fast, plain, first = make("native", 1, 16, 3, 16, torch.float64)
+    starts = first, first.flip(1)
+    expected = [autograd(plain, weights) for weights in starts]
+
+    def gradients():
+        leaves = [weights.clone().requires_grad_() for weights in starts]
+        losses = [fast.loss_of(linear_head(fast.features(leaf), *fast.head(leaf))) for leaf in leaves]
+        fast.loss_and_gradient(2 * first)  # would overwrite memory that was given back too soon
+        return torch.autograd.grad(sum(losses).sum(), leaves)
+
+    assert max(map(relative_error, gradients(), expected)) < 1e-10
+    monkeypatch.delattr(memory, "allocate")
+    assert max(map(relative_error, gradients(), expected)) < 1e-10

@@ -21,7 +21,7 @@ from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
 from metasplit.config.limits import check_limits, check_memory
 from metasplit.config.settings import Settings
-from metasplit.config.setup import set_up
+from metasplit.config.setup import hardware_of, set_up
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.store import SPLITS, SplitImages, Store, write_store
 from metasplit.errors import MetasplitError
@@ -119,12 +119,21 @@ def _workloads(settings: Settings, folder: Path) -> dict[str, Workload]:
     setup = set_up(settings)
     workloads, used = {OURS: Workload(setup, episodes)}, setup.hardware.kernels
     if setup.hardware.device.type == "cuda":
-        for kernels, graphs in itertools.product(dict.fromkeys([used, "portable"]), (True, False)):
+        for kernels, graphs in itertools.product(_gpu_kernels(settings), (True, False)):
             if (kernels, graphs) != (used, settings.compute.cuda_graph):
                 compute = build(ComputeSettings, asdict(settings.compute) | {"kernels": kernels, "cuda_graph": graphs})
                 other = set_up(replace(settings, compute=compute), replace(setup.hardware, kernels=kernels))
                 workloads[f"{kernels}, {'graphs' if graphs else 'no graphs'}"] = Workload(other, episodes)
     return workloads
+
+
+def _gpu_kernels(settings: Settings) -> list[str]:
+    """Triton's too wherever they are right: if `auto` found them slower, their profile shows why."""
+    try:
+        hardware_of(replace(settings, compute=replace(settings.compute, kernels="triton")))
+    except MetasplitError:
+        return ["portable"]
+    return ["triton", "portable"]
 
 
 def _noise(settings: Settings, folder: Path) -> ImageEpisodes:

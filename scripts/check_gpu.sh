@@ -14,6 +14,7 @@ check() {
     local status=0 workers=()
     python -c 'import xdist' 2>/dev/null && workers=(-n "$(($(nproc) > 16 ? 8 : ($(nproc) + 1) / 2))")
     nvidia-smi --query-gpu=name,driver_version,compute_cap,memory.total --format=csv
+    python -c 'import triton; print("Triton", triton.__version__)' 2>/dev/null || echo "Triton does not import."
     (cd "$project" && python -m pytest -q -m cuda ${workers[@]+"${workers[@]}"} tests/gpu) || status=$?
     python "$project/scripts/benchmark.py" device=cuda output="$report/benchmark.json" "$@" || status=$?
     python -m metasplit.benchmark.learning ${TRAIN_ON:-} || status=$?

@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     block: int | None = None
     warps: int = 4
     stages: int = 1
+    most_registers: int | None = None
 
 
 # For 32 filters, then for 64.
@@ -23,7 +24,8 @@ TUNINGS = {
     "convolve_and_pool": (Tuning(128, 8, 3),) * 2,
     "filter_gradient_parts": (Tuning(16, 8, 3),) * 2,
     "stem": (Tuning(64), Tuning(64, 8)),
-    "stem_gradient_parts": (Tuning(32),) * 2,
+    # Left to itself, Triton 3.6's assembler stops at 168 registers, and spills on float pixels.
+    "stem_gradient_parts": (Tuning(32, most_registers=255), Tuning(32)),
     "moment_parts": (Tuning(64),) * 2,
     "pool": (Tuning(128), Tuning(64)),
     "unpool": (Tuning(64), Tuning(32)),
@@ -64,7 +66,8 @@ def divide(kernel: Any, filters: int, items: int, most_parts: int) -> tuple[int,
 
 
 def launch(kernel: Any, filters: int, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    block, warps, stages = tuning(kernel, filters)
+    block, warps, stages, registers = tuning(kernel, filters)
     offered = {"FILTERS": filters, "BLOCK": block}
     constants = {name: value for name, value in offered.items() if name in kernel.arg_names} | constants
-    launcher.get()(kernel, grid, arguments, constants | {"num_warps": warps, "num_stages": stages})
+    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    launcher.get()(kernel, grid, arguments, constants | options)

@@ -12,6 +12,9 @@ def test_the_wheel_holds_the_configs_and_kernels_and_trains_in_any_folder(tiny, 
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         wheel.extractall("site")
     assert "metasplit.commands.main:main" in next(Path("site").glob("*/entry_points.txt")).read_text()
+    assert Path("site/metasplit/shipped/mini-fast/weights.pt").is_file() and not list(
+        Path("site").rglob("results.json")
+    )
     command = "import metasplit.commands.main as entry; assert '/site/' in entry.__file__; entry.main()"
     environment = ENVIRONMENT | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", command, "train", *arguments(tiny)], env=environment, check=True)

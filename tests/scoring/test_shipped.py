@@ -1,0 +1,38 @@
+"""The weights that come with the package."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import metasplit
+from metasplit.runs.shipped import SHIPPED, shipped_names
+from tests.helpers import REPOSITORY, write_classes
+
+
+def stripes(rng, count, upright):
+    phase, period = rng.uniform(0, 7, (count, 1)), rng.uniform(1, 3, (count, 1))
+    waves = 128 + 100 * np.sin(np.arange(84) / period + phase)
+    grey = waves[:, None, :, None] if upright else waves[:, :, None, None]
+    return (grey + rng.uniform(-25, 25, (count, 84, 84, 3))).astype(np.uint8)
+
+
+def test_they_are_under_3_mb_and_their_cards_are_those_of_kept_runs():
+    assert sum(path.stat().st_size for path in SHIPPED.rglob("*") if path.is_file()) < 3e6
+    kept = [json.loads(path.read_bytes()) for path in (REPOSITORY / "results").rglob("results.json")]
+    assert "mini-fast" in shipped_names()
+    for name in shipped_names():
+        card = metasplit.load_run(f"shipped:{name}").results
+        assert any(run.items() <= card.items() for run in kept)
+        assert "non-commercial" in (SHIPPED / name / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_they_label_new_pictures_and_write_nothing_beside_themselves(name):
+    rng, before = np.random.default_rng(0), sorted(SHIPPED.rglob("*"))
+    for folder in ("examples", "new"):
+        write_classes(Path(folder), {"upright": stripes(rng, 5, True), "level": stripes(rng, 5, False)})
+    predictions = metasplit.predict(f"shipped:{name}", "examples", "new")
+    assert [one.label for one in predictions] == ["level"] * 5 + ["upright"] * 5
+    assert sorted(SHIPPED.rglob("*")) == before

@@ -84,7 +84,7 @@ def _scores(card: dict[str, Any]) -> str:
     for one in own + card["evaluations"]:
         scores, protocol = one[one["split"]], one.get("protocol", {})
         way = one["way"] if protocol or one["split"] == "test" else card["identity"].get("eval.val_way") or one["way"]
-        changes = {key: value for key, value in protocol.items() if value != (card | card["identity"]).get(key, value)}
+        changes = {key: value for key, value in protocol.items() if value != (card["identity"] | card).get(key, value)}
         shown = ("way", "shot", "eval.batch_norm", "eval.episodes", "eval.val_way", "eval.test")
         others = " ".join(f"`{key}={_typed(value)}`" for key, value in changes.items() if key not in shown)
         figure = f"loss {scores['loss']:.4g}" if scores["accuracy"] is None else f"{100 * scores['accuracy']:.2f}"

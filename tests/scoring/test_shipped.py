@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 import metasplit
+from metasplit.config.settings import Settings
+from metasplit.runs.card import card_text
 from metasplit.runs.shipped import SHIPPED, shipped_names
+from metasplit.schema import build
 from tests.helpers import REPOSITORY, write_classes
 
 
@@ -25,7 +28,9 @@ def test_they_are_under_3_mb_and_their_cards_are_those_of_kept_runs():
     for name in shipped_names():
         card = metasplit.load_run(f"shipped:{name}").results
         assert any(run.items() <= card.items() for run in kept)
-        assert "non-commercial" in (SHIPPED / name / "README.md").read_text(encoding="utf-8")
+        page = (SHIPPED / name / "README.md").read_text(encoding="utf-8")
+        assert page == card_text(name, build(Settings, card["settings"]), card)
+        assert "non-commercial" in page and "precision=" not in page  # which `auto` came to is no change
 
 
 @pytest.mark.parametrize("name", shipped_names())

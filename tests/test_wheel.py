@@ -1,7 +1,10 @@
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from tests.helpers import ENVIRONMENT, REPOSITORY, arguments, results_in
 
@@ -19,3 +22,9 @@ def test_the_wheel_holds_the_configs_and_kernels_and_trains_in_any_folder(tiny, 
     environment = ENVIRONMENT | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", command, "train", *arguments(tiny)], env=environment, check=True)
     assert [run["kernels"] for run in results_in("runs").values()] == ["native"]
+
+
+def test_the_optuna_extra_shuts_out_the_sweeper_that_cannot_run_a_search():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    (sweeper,) = map(Requirement, project["optional-dependencies"]["optuna"])
+    assert "1.2.0" not in sweeper.specifier and "1.3.0" in sweeper.specifier

@@ -63,7 +63,8 @@ class Convolutions:
         hardware, data, filters = workload.hardware, workload.settings.data, workload.settings.model.filters
         native = hardware.kernels == "native"
         self._kernels = NativeKernels(filters, data.channels, hardware.weight_dtype) if native else PortableKernels()
-        self._tasks = tasks = min(workload.executor.chunk, workload.settings.meta_batch)
+        self._tasks = min(workload.executor.chunk, workload.settings.meta_batch)
+        self._turns, tasks = (self._tasks, 1) if native else (1, self._tasks)
         self._passes, images = passes, passes.images
 
         def random(*shape: int) -> Tensor:
@@ -75,7 +76,7 @@ class Convolutions:
 
     def run(self) -> None:
         kernels, backward = self._kernels, self._passes.backward
-        for _ in range(self._passes.first):
+        for _ in range(self._passes.first * self._turns):
             if isinstance(kernels, NativeKernels):
                 y, choice = kernels.fused_stem(self._images, F.pad(self._first.flatten(1), (0, 1)), None)
                 if backward:
@@ -84,7 +85,7 @@ class Convolutions:
                 y = kernels.conv(self._images, self._first)
                 if backward:
                     kernels.conv_weight_grad(self._images, y, self._tasks)
-        for x in self._maps * self._passes.later:
+        for x in self._maps * self._passes.later * self._turns:
             y = kernels.conv(x, self._later)
             if backward and isinstance(kernels, NativeKernels):
                 kernels.conv_backward(x, self._later, y)

@@ -56,7 +56,8 @@ def set_up(settings: Settings, hardware: Hardware | None = None, trained: bool =
     context = Context(
         data.channels, data.size, data.dim, settings.seed, hardware.device, hardware.activation_dtype, hardware.kernels
     )
-    return Setup(settings, plan, build_model(settings.model, context._replace(trained=trained)), hardware)
+    context = context._replace(trained=trained, chunk=settings.compute.chunk)
+    return Setup(settings, plan, build_model(settings.model, context), hardware)
 
 
 def plan_of(settings: Settings) -> Plan:

@@ -13,6 +13,7 @@ from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.fused_body import FusedBody
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
+from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Kernels
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, plain_conv4
@@ -33,13 +34,15 @@ class PreparedImages:
     patch_covariance: Tensor
 
 
-def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype) -> Kernels:
+def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype, chunk: int | None = None) -> Kernels:
     """The set of kernels that `compute.kernels` has resolved to."""
     if name == "triton":
         from metasplit.models.kernels.triton.network import TritonKernels  # Triton is not always installed
 
         return TritonKernels(filters, channels)
-    return NativeKernels(filters, channels, dtype) if name == "native" else PortableKernels()
+    if name == "native":
+        return (NativeKernels if chunk in (None, 1) else NativeChunks)(filters, channels, dtype)
+    return PortableKernels()
 
 
 class Conv4(Model):

@@ -33,6 +33,7 @@ class Context(NamedTuple):
     kernels: str
     trained: bool = False
     """The model is a stored run's, and will only be scored."""
+    chunk: int | None = None
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
@@ -44,7 +45,7 @@ def _conv4(settings: ModelSettings, context: Context) -> Model:
         raise MetasplitError(
             f"data.size={context.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
         )
-    kernels = conv4_kernels(context.kernels, settings.filters, context.channels, context.dtype)
+    kernels = conv4_kernels(context.kernels, settings.filters, context.channels, context.dtype, context.chunk)
     return Conv4(settings.filters, context.channels, context.size, context.dtype, kernels)
 
 

@@ -57,10 +57,9 @@ def choose_kernels(
 
 
 def _try_native(compute: ComputeSettings, conv4: Conv4Shape | None, device: torch.device, dtype: torch.dtype) -> str:
-    one_task_on_a_core = device.type == "cpu" and compute.chunk in (None, 1)
-    if not (conv4 and one_task_on_a_core and native_supports(conv4.filters, conv4.size, dtype)):
+    if not (conv4 and device.type == "cpu" and native_supports(conv4.filters, conv4.size, dtype)):
         raise Unsuited(
-            "need Conv-4 on the CPU in float32 or float64, compute.chunk=1, images of at most 256 pixels a side, and "
+            "need Conv-4 on the CPU in float32 or float64, images of at most 256 pixels a side, and "
             "16, 32, … 128 filters"
         )
     try:

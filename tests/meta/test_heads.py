@@ -75,8 +75,10 @@ class Case:
 
 
 @pytest.mark.parametrize("arm", ARMS)
-@pytest.mark.parametrize(("length", "chunk"), [(None, 1), (2.0, 1), (2.0, 2)])
-def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(tiny, arm, length, chunk):
+@pytest.mark.parametrize(
+    ("length", "chunk", "kernels"), [(None, 1, "native"), (2.0, 1, "native"), (2.0, 2, "native"), (2.0, 2, "portable")]
+)
+def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(tiny, arm, length, chunk, kernels):
     def plain(learned, support, labels, queries, answers, penalised=False):
         start = learned.weights["head.weight"]
         inner, outer = features(learned.weights, support, queries, length)
@@ -84,7 +86,12 @@ def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(ti
         head = primal_ridge(inner, labels, LAM, start, mean)
         return squared(outer @ head.T + mean, answers) + penalised * LAM / 2 * (head - start).square().sum()
 
-    case = Case(tiny | EXACT | RIDGE | {"method": arm, "model.feature_length": length, "compute.chunk": chunk})
+    case = Case(
+        tiny
+        | EXACT
+        | RIDGE
+        | {"method": arm, "model.feature_length": length, "compute": {"chunk": chunk, "kernels": kernels}}
+    )
     figures = case.check_gradient(lambda *task: plain(*task, penalised=arm == "train-train"))
     assert figures["stationarity"] < 1e-10
     case.check_scores(plain)

@@ -30,7 +30,8 @@ class Operations(TorchDispatchMode):
 
 
 def step_of(tiny, **change):
-    workload = workload_of(tiny | {"compute.chunk": 2, "compute.workers": 1, "precision": "float64"} | change)
+    compute = {"chunk": 2, "workers": 1, "kernels": "portable"}
+    workload = workload_of(tiny | {"compute": compute, "precision": "float64"} | change)
     with Operations() as operations:
         gradient, _ = workload.step.gradient(generic_weights(workload), 0, diagnose=True)
     return gradient, operations.largest

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import metasplit
 from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights, peers
 from metasplit.benchmark.workload import Workload
 from metasplit.config.composition import CONFIGS, compose
@@ -24,7 +25,9 @@ EXACT |= {"outer.learn_head": True}
 
 
 @pytest.mark.parametrize("method", ["train-train", "train-val"])
-@pytest.mark.parametrize(("kernels", "chunk"), [("native", 1), ("portable", 1), ("portable", 2), ("portable", 7)])
+@pytest.mark.parametrize(
+    ("kernels", "chunk"), [("native", 1), ("native", 2), ("portable", 1), ("portable", 2), ("portable", 7)]
+)
 def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, chunk):
     workload = workload_of(tiny | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
     assert max(disagreement(workload).values()) < 1e-9
@@ -41,10 +44,24 @@ def test_a_head_that_is_not_learned_is_left_out_of_both(tiny):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_kernels_agree_for_every_method_with_negative_scales(tiny, method):
     settings = tiny | EXACT | {"method": method, "meta_batch": 2, "inner.batch": 4}
-    native, portable = workload_of(settings), workload_of(settings | {"compute.chunk": 2})
-    assert (native.hardware.kernels, portable.hardware.kernels) == ("native", "portable")
-    w0 = 0.3 * torch.randn_like(generic_weights(native))
-    assert relative_error(native.step.gradient(w0, 0)[0], portable.step.gradient(w0, 0)[0]) < 1e-9
+    portable = workload_of(settings | {"compute.chunk": 2, "compute.kernels": "portable"})
+    w0 = 0.3 * torch.randn_like(generic_weights(portable))
+    expected = portable.step.gradient(w0, 0)[0]
+    for chunk in (1, 2):
+        native = workload_of(settings | {"compute.chunk": chunk})
+        assert native.hardware.kernels == "native"
+        assert relative_error(native.step.gradient(w0, 0)[0], expected) < 1e-9
+
+
+@pytest.mark.parametrize("batch_norm", ["transductive", "inductive"])
+def test_a_chunk_on_the_c_kernels_pretrains_trains_and_scores_as_single_tasks_do(tiny, batch_norm):
+    settings = tiny | {"precision": "float64", "meta_batch": 5, "eval.batch_norm": batch_norm, "data.size": 19}
+    settings |= {"inner.optimizer": "ridge", "model.feature_length": 1, "method": "train-val"}
+    settings |= {"pretrain": {"epochs": 1, "batch": 16, "group": 4}}
+    single, chunked = (metasplit.train(**settings, compute={"chunk": n}, out=f"{n}").results for n in (1, 3))
+    assert chunked["kernels"] == "native"
+    losses = ([entry["loss"] for entry in (*run["val_history"], run["test"])] for run in (chunked, single))
+    assert next(losses) == pytest.approx(next(losses), 1e-8)
 
 
 @pytest.mark.parametrize("method", ["anil", "fomaml", "train-val"])

@@ -37,6 +37,11 @@ class NativeKernels(PortableKernels):
         self._thread = threading.local()
         self._library.network_bytes.restype = ctypes.c_size_t
 
+    def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        if len(inputs) != 1:
+            raise ValueError("these kernels take one task; NativeChunks takes several")
+        return super().prepare(inputs, dtype)
+
     def conv(self, x: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
         y = self._empty(*_size(x))
         self._call("conv", _dense(x), weight.contiguous(), y, self._scratch(), *_size(x), transposed)
@@ -74,22 +79,23 @@ class NativeKernels(PortableKernels):
         return picked, shift_grad, scale_grad
 
     def patch_moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        if len(images) != 1 or images.dtype != self._dtype or not images.is_cpu:
-            raise ValueError(f"these kernels take one task of {self._dtype} on the CPU")
-        sums, run = torch.zeros(3, self._patch, self._patch, dtype=torch.float64), (self._taps - 1) // 3
-        self._call("patch_moments", images.contiguous(), sums, *images.shape[1:4])
-        inner, first, last = sums[:, :run, : self._taps] / images.shape[1:4].numel()
+        if images.dtype != self._dtype or not images.is_cpu:
+            raise ValueError(f"these kernels take {self._dtype} on the CPU")
+        sums, run = torch.zeros(len(images), 3, self._patch, self._patch, dtype=torch.float64), (self._taps - 1) // 3
+        for task, own in zip(images.contiguous(), sums, strict=True):
+            self._call("patch_moments", task, own, *images.shape[1:4])
+        inner, first, last = (sums[..., :run, : self._taps] / images.shape[1:4].numel()).unbind(1)
         # The top row of a patch is never the image's last, and the bottom row never its first.
         top, middle, bottom = inner + first, inner + first + last, inner + last
-        next_row, but_one = top[:, run : 2 * run], top[:, 2 * run : -1]
+        next_row, but_one = top[..., run : 2 * run], top[..., 2 * run : -1]
         blocks = (
-            (top[:, :run], next_row, but_one),
-            (next_row.T, middle[:, :run], next_row),
-            (but_one.T, next_row.T, bottom[:, :run]),
+            (top[..., :run], next_row, but_one),
+            (next_row.mT, middle[..., :run], next_row),
+            (but_one.mT, next_row.mT, bottom[..., :run]),
         )
-        mean = torch.cat([top[:, -1], middle[:, -1], bottom[:, -1]])
-        covariance = torch.cat([torch.cat(row, dim=1) for row in blocks]) - mean.outer(mean)
-        return mean[None].to(self._dtype), covariance[None].to(self._dtype)
+        mean = torch.cat([top[..., -1], middle[..., -1], bottom[..., -1]], dim=1)
+        covariance = torch.cat([torch.cat(row, dim=2) for row in blocks], dim=1) - mean[:, :, None] * mean[:, None]
+        return mean.to(self._dtype), covariance.to(self._dtype)
 
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
         return Stem.apply(self, x, torch.cat([taps, bias[:, None]], dim=1), None)

@@ -1,0 +1,73 @@
+"""The C kernels for several tasks in turn. They share PyTorch's overhead, which on small images is half of a task."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from metasplit.models.kernels.native import NativeKernels
+from metasplit.models.kernels.protocol import Body, Kernels
+
+
+class NativeChunks(Kernels):
+    """Prepared images are (tasks, images, channels, rows, columns). All else is as the protocol has it."""
+
+    def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
+        self._one, self._filters = NativeKernels(filters, channels, dtype), filters
+
+    def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        images = inputs.to(dtype) / 255
+        return images.permute(0, 1, 4, 2, 3), *self._one.patch_moments(images)
+
+    def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
+        return _joined(map(self._one.stem, x, self._parts(taps), self._parts(bias)), dim=1)
+
+    def conv(self, x: Tensor, weight: Tensor) -> Tensor:
+        return _joined(map(self._one.conv, self._parts(x, 1), self._parts(weight)), dim=1)
+
+    def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return _joined(map(self._one.conv_input_grad, self._parts(grad, 1), self._parts(weight)), dim=1)
+
+    def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
+        return _joined(map(functools.partial(self._one.conv_weight_grad, tasks=1), *self._maps(x, grad)))
+
+    def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        pooled, choice, mean, variance = zip(*map(self._one.pool, self._parts(z, 1)), strict=True)
+        return _joined(pooled, dim=1), _joined(choice, dim=1), _joined(mean), _joined(variance)
+
+    def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
+        parts = *self._maps(pooled, choice), self._parts(shift), self._parts(scale), self._parts(z, 1)
+        return _joined(map(self._one.unpool, *parts), dim=1)
+
+    def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        picked, shift, scale = zip(*map(self._one.unpool_adjoint, *self._maps(grad, choice, z)), strict=True)
+        return _joined(picked, dim=1), _joined(shift), _joined(scale)
+
+    def loss_and_gradient(
+        self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor, labels: Tensor, way: int
+    ) -> tuple[Tensor, Tensor]:
+        one = functools.partial(self._one.loss_and_gradient, way=way)
+        losses, gradients = zip(*map(one, weights.split(1), x, patch_mean, patch_covariance, labels), strict=True)
+        return _joined(losses), _joined(gradients)
+
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
+        bodies = list(map(self._one.body, weights, x, patch_mean, patch_covariance))
+        backwards = [body.backward for body in bodies]
+
+        def backward(grad: Tensor, gradient: Tensor) -> None:
+            for one, part, row in zip(backwards, self._parts(grad, 1), gradient, strict=True):
+                one(part, row)
+
+        return Body(_joined((body.maps for body in bodies), dim=1), backward)
+
+    def _parts(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
+        return tensor.split(self._filters, dim)
+
+    def _maps(self, *maps: Tensor) -> list[Sequence[Tensor]]:
+        dense = torch.channels_last
+        return [[part.contiguous(memory_format=dense) for part in self._parts(one, 1)] for one in maps]
+
+
+def _joined(parts: Iterable[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(list(parts), dim)

@@ -8,6 +8,7 @@ defaults:
   - optional cases: ${recipe}  # what it sets for this data set and this method
   - experiment: null
   - column: null
+  - arm: null
   - _self_
   - override hydra/job_logging: none
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from metasplit.commands.arguments import PATH_KEYS, is_quoted
@@ -18,7 +18,7 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.training.extension import CHOICES
 
-OPTIONAL_GROUPS = ("tuned", "experiment", "column")
+OPTIONAL_GROUPS = ("tuned", "experiment", "column", "arm")
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def refuse_what_hydra_trips_on(arguments: Sequence[str]) -> None:
         except (ValueError, RecursionError):
             raise MetasplitError(f"Cannot read {argument!r}: its value is too long.") from None
         group = override.key_or_group
-        if group in (*GROUPS, *CHOICES):
+        if group in (*GROUPS, *CHOICES) and override.value_type != ValueType.GLOB_CHOICE_SWEEP:  # it finds only options
             swept = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
             for value in (item for each in swept for item in (each if isinstance(each, list) else [each])):
                 if isinstance(value, int | float | list | None) and not override.is_delete():

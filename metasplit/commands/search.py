@@ -18,7 +18,7 @@ from metasplit.files import read_versioned_json, write_json
 from metasplit.schema import build
 
 NEVER_TUNED = (
-    *("seed", "method", "column", "data", "data.root", "data.n", "way", "shot"),
+    *("seed", "method", "column", "arm", "data", "data.root", "data.n", "way", "shot"),
     *("eval.seed", "eval.queries", "eval.val_way", "eval.val_episodes", "eval.batch_norm"),
 )
 TRIAL_FORMAT_VERSION = 1

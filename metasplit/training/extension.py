@@ -12,7 +12,7 @@ from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
 
-CHOICES = ("recipe", "tuned", "experiment", "column")
+CHOICES = ("recipe", "tuned", "experiment", "column", "arm")
 PLACES = ("data.root", "data.lists")  # the fingerprint tells whether they hold the same data
 
 

@@ -45,7 +45,7 @@ SCORING = ["split", "way", "shot", "data", "data.root", "data.size", "eval.episo
 def commands(run):
     """Each command's sound arguments, and the keys to spoil."""
     return {
-        "train": (TINY, [*SETTINGS, "experiment", "column"]),
+        "train": (TINY, [*SETTINGS, "experiment", "column", "arm"]),
         "Python": (TINY, SETTINGS),
         "evaluate": ({"run": run}, ADJUSTABLE + SCORING),
         "predict": ({"run": run, "support": "root/val", "query": "root/test"}, [*ADJUSTABLE, "support", "query"]),

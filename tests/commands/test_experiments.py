@@ -19,6 +19,11 @@ RUNS = {
     "lam": 3,
     "few-tasks": 6,
     "search": 2,
+    "ridge": 6,
+    "ridge-splits": 3,
+    "ridge-lam": 3,
+    "ridge-few-tasks": 3,
+    "ridge-pretrained": 2,
 }
 # Hydra takes most of a second for each job.
 NARROWED = {
@@ -27,6 +32,9 @@ NARROWED = {
     "lam": "lam=100",
     "few-tasks": "train_tasks=16,null",
     "search": "hydra.sweeper.n_trials=2",
+    "ridge-lam": "lam=0.3",
+    "ridge-few-tasks": "arm=train-train-5shot",
+    "ridge-pretrained": "arm=train-val-5shot pretrain.most_images=128",
 }
 
 
@@ -55,7 +63,8 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
     cli("train", f"experiment={name}", *quick, *NARROWED.get(name, "").split())
     runs = list(results_in("runs").values())
     assert len(runs) == RUNS[name]
-    assert all((run["test"] is None) == (name == "search") for run in runs)
+    assert all((run["test"] is None) == (name in ("search", "ridge-lam")) for run in runs)
+    assert all((run["identity"]["inner.optimizer"] == "ridge") == name.startswith("ridge") for run in runs)
     if name == "table1":
         assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 8
     if name == "matched":
@@ -70,6 +79,11 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
         )
     if name in ("few-tasks", "search"):
         assert "table1_train_tasks" not in metasplit.report().charts  # every pool outlasts two tasks
+
+
+def test_a_sweep_takes_a_glob_of_options(cli, quick):
+    cli("train", "-m", "method=glob(train-train*)", "data=folder", *quick)
+    assert sorted(run["method"] for run in results_in("runs").values()) == ["train-train", "train-train-implicit"]
 
 
 def test_an_experiment_can_be_narrowed_and_swept_over_seeds(cli, quick):

@@ -1,0 +1,12 @@
+# @package _global_
+# For experiment=ridge. The best trial on the validation classes of CIFAR-FS; docs/results.md lists them all.
+defaults:
+  - override /method: train-train
+
+shot: 1
+lam: 1.0
+outer:
+  lr: 0.002
+steps: 3000  # a task has a third of the images
+eval:
+  every: 500

@@ -11,7 +11,7 @@ PACKAGE = REPOSITORY / "metasplit"
 PAGE = (REPOSITORY / "docs" / "code.md").read_text(encoding="utf-8")
 SHARED = re.findall(r"`(\w+)`", PAGE.split("packages (")[1].split(")")[0])
 ORDER = [*SHARED, *re.findall(r"^\| `(\w+)", PAGE, re.M), "__init__"]
-PARTS = sorted(path for path in PACKAGE.iterdir() if path.name != "__pycache__")
+PARTS = sorted(path for path in PACKAGE.iterdir() if path.suffix == ".py" or any(path.rglob("*.py")))
 
 
 def imports_of(path):

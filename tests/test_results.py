@@ -1,17 +1,23 @@
 """The docs' tables are those of the runs in results/. A failure prints the lines that belong there."""
 
 import json
+import re
 
+import hydra
+import numpy as np
 import pytest
 
 import metasplit
-from metasplit.config.composition import compose
+from metasplit.commands import train
+from metasplit.config.composition import CONFIGS, compose
 from metasplit.config.identity import identity_of
 from metasplit.config.setup import plan_of
+from metasplit.intervals import half_width
 from tests.helpers import REPOSITORY
 
 RESULTS = REPOSITORY / "results"
 DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS"}
+ARMS = "train-val", "train-train", "train-train-implicit"
 MODES = "transductive", "inductive"
 
 
@@ -20,7 +26,7 @@ def read(pattern):
 
 
 def figure(scores):
-    return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}"
+    return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}" if scores else "not measured"
 
 
 def row(*cells):
@@ -28,13 +34,15 @@ def row(*cells):
 
 
 def headline_rows():
+    card = json.loads((REPOSITORY / "metasplit/shipped/mini-fast/card.json").read_text(encoding="utf-8"))
+    assert card["identity"] in [run["identity"] for run in read("fast/*/results.json")]
     scores = {
         (one["data"], one["way"], one["shot"], one["batch_norm"]): one["test"]
-        for one in read("fast/*/results.json") + read("fast/*/evaluations/*.json")
+        for one in card["evaluations"] + read("fast/*/results.json") + read("fast/*/evaluations/*.json")
     }
     assert {one["episodes"] for one in scores.values()} == {2000}
     return [
-        row(DATA[data], f"{way}-way {shot}-shot", *(figure(scores[data, way, shot, mode]) for mode in MODES))
+        row(DATA[data], f"{way}-way {shot}-shot", *(figure(scores.get((data, way, shot, mode))) for mode in MODES))
         for data, way, shot in sorted({key[:3] for key in scores})
     ]
 
@@ -68,11 +76,56 @@ def paper_trial_rows():
     ]
 
 
+def study_rows():
+    """The scores and the paired differences, as the report prints them."""
+    grids = metasplit.report(RESULTS / "ridge").grids
+    return [line for name in ("scores1", "differences1") for line in markdown_rows(grids[name])]
+
+
+def markdown_rows(grid):
+    return [row(f"`{name}`".replace(" - ", "` − `"), *cells) for name, *cells in grid.table().rows]
+
+
+def rank_rows():
+    """Only the even split, which is the tuned one."""
+    runs = [run for run in read("ridge/*/results.json") if run["method"] != "train-val" or run["n1"] == run["n2"]]
+
+    def over_seeds(arm, shot, value):
+        values = np.array([value(run) for run in runs if (run["method"], run["shot"]) == (arm, shot)])
+        return f"{values.mean():.1f} ± {half_width(values):.1f}"
+
+    def rank(run):
+        return run["diagnostics"]["effective_rank"]
+
+    def last_gain(run):
+        return 100 * (run["val_history"][-1]["accuracy"] - run["val_history"][-2]["accuracy"])
+
+    return [row(f"`{arm}`", *(over_seeds(arm, s, of) for of in (rank, last_gain) for s in (1, 5))) for arm in ARMS]
+
+
+def ridge_trials():
+    trials = {}
+    for run in read("ridge-tuning/*/results.json"):
+        trials.setdefault((run["shot"], run["lam"], run["identity"]["outer.lr"]), {})[run["method"]] = run
+    return dict(sorted(trials.items()))
+
+
+def ridge_trial_rows():
+    def cell(run):
+        return f"{100 * run['val']['accuracy']:.1f} ({run['diagnostics']['effective_rank']:.1f})" if run else ""
+
+    return [
+        row(*(f"{value:g}" for value in key), *(cell(runs.get(arm)) for arm in ARMS))
+        for key, runs in ridge_trials().items()
+    ]
+
+
 @pytest.mark.parametrize(
     ("page", "rows"),
     [
         ("README.md", headline_rows),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
+        *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows)),
     ],
 )
 def test_the_tables(page, rows):
@@ -84,6 +137,29 @@ def test_the_headline_runs_are_what_the_recipe_gives_today():
     for run in read("fast/*/results.json"):
         settings = compose({"data": run["data"], "recipe": "fast", "precision": run["identity"]["precision"]})
         assert identity_of(settings, plan_of(settings), run["data_fingerprint"], None).entries == run["identity"]
+
+
+@pytest.mark.parametrize(("page", "end"), [("README.md", "In a clone"), ("docs/results.md", "\n## ")])
+def test_the_answer_quotes_the_studys_differences(page, end):
+    answer = (REPOSITORY / page).read_text(encoding="utf-8").partition(end)[0]
+    quoted = re.findall(r"[\d.]+ ± \d+\.\d+", answer)
+    assert quoted and set(quoted) <= set(re.findall(r"[+-]([\d.]+ ± [\d.]+)", "\n".join(study_rows())))
+
+
+@pytest.mark.parametrize("shot", [1, 5])
+def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
+    trials = {
+        arm: [runs[arm] for key, runs in ridge_trials().items() if key[0] == shot and arm in runs] for arm in ARMS
+    }
+    assert len(set(map(len, trials.values()))) == 1
+    train.register()
+    for arm, runs in trials.items():
+        best = max(runs, key=lambda run: run["val"]["accuracy"])
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            settings = train.settings_of(hydra.compose("config", ["experiment=ridge", f"arm={arm}-{shot}shot"]))
+        assert (settings.lam, settings.outer.lr) == (best["lam"], best["identity"]["outer.lr"])
+        identity = identity_of(settings, plan_of(settings), best["data_fingerprint"], None).entries
+        assert identity in [run["identity"] for run in read("ridge/*/results.json")]
 
 
 def test_the_folder_is_small_and_reports_without_the_data():

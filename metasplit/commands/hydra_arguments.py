@@ -18,7 +18,7 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
 from metasplit.training.extension import CHOICES
 
-OPTIONAL_GROUPS = ("tuned", "experiment", "column", "arm")
+OPTIONAL_GROUPS = tuple(choice for choice in CHOICES if choice != "recipe")
 
 
 @contextlib.contextmanager

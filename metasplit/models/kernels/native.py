@@ -68,13 +68,12 @@ class NativeKernels(PortableKernels):
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
         result = self._empty(*_size(z))
-        self._call(
-            "unpool", _dense(pooled), choice, shift.contiguous(), scale.contiguous(), _dense(z), result, *_size(z)
-        )
+        inputs = _dense(pooled), _dense(choice), shift.contiguous(), scale.contiguous(), _dense(z)
+        self._call("unpool", *inputs, result, *_size(z))
         return result
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        picked, _, sums = self._pool(grad, z, choice)
+        picked, _, sums = self._pool(grad, z, _dense(choice))
         shift_grad, scale_grad = sums.to(z.dtype)
         return picked, shift_grad, scale_grad
 

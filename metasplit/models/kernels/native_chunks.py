@@ -30,18 +30,26 @@ class NativeChunks(Kernels):
         return _joined(map(self._one.conv_input_grad, self._parts(grad, 1), self._parts(weight)), dim=1)
 
     def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
-        return _joined(map(functools.partial(self._one.conv_weight_grad, tasks=1), *self._maps(x, grad)))
+        one = functools.partial(self._one.conv_weight_grad, tasks=1)
+        return _joined(map(one, self._parts(x, 1), self._parts(grad, 1)))
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         pooled, choice, mean, variance = zip(*map(self._one.pool, self._parts(z, 1)), strict=True)
         return _joined(pooled, dim=1), _joined(choice, dim=1), _joined(mean), _joined(variance)
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
-        parts = *self._maps(pooled, choice), self._parts(shift), self._parts(scale), self._parts(z, 1)
+        parts = (
+            self._parts(pooled, 1),
+            self._parts(choice, 1),
+            self._parts(shift),
+            self._parts(scale),
+            self._parts(z, 1),
+        )
         return _joined(map(self._one.unpool, *parts), dim=1)
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        picked, shift, scale = zip(*map(self._one.unpool_adjoint, *self._maps(grad, choice, z)), strict=True)
+        parts = self._parts(grad, 1), self._parts(choice, 1), self._parts(z, 1)
+        picked, shift, scale = zip(*map(self._one.unpool_adjoint, *parts), strict=True)
         return _joined(picked, dim=1), _joined(shift), _joined(scale)
 
     def loss_and_gradient(
@@ -63,10 +71,6 @@ class NativeChunks(Kernels):
 
     def _parts(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
         return tensor.split(self._filters, dim)
-
-    def _maps(self, *maps: Tensor) -> list[Sequence[Tensor]]:
-        dense = torch.channels_last
-        return [[part.contiguous(memory_format=dense) for part in self._parts(one, 1)] for one in maps]
 
 
 def _joined(parts: Iterable[Tensor], dim: int = 0) -> Tensor:

@@ -72,6 +72,11 @@ def store_of(root, name="folder", **data):
     return open_store(compose({"data": {"name": name, "root": str(root), "size": 16, "cache": "cache", **data}}).data)
 
 
+def compute_of(chunk):
+    """The CPU's kernels for one task, and for several the portable ones, whose channel groups a GPU uses."""
+    return {"compute.chunk": chunk, "compute.kernels": "portable" if chunk > 1 else "auto"}
+
+
 def workload_of(settings):
     composed = compose(settings)
     return Workload(set_up(composed), open_episodes(composed.data))

@@ -26,7 +26,7 @@ def read(pattern):
 
 
 def figure(scores):
-    return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}" if scores else "not measured"
+    return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}"
 
 
 def row(*cells):
@@ -41,8 +41,9 @@ def headline_rows():
         for one in card["evaluations"] + read("fast/*/results.json") + read("fast/*/evaluations/*.json")
     }
     assert {one["episodes"] for one in scores.values()} == {2000}
+    cells = {("mini-imagenet", 20, 5, "inductive"): "not measured"} | {key: figure(one) for key, one in scores.items()}
     return [
-        row(DATA[data], f"{way}-way {shot}-shot", *(figure(scores.get((data, way, shot, mode))) for mode in MODES))
+        row(DATA[data], f"{way}-way {shot}-shot", *(cells[data, way, shot, mode] for mode in MODES))
         for data, way, shot in sorted({key[:3] for key in scores})
     ]
 

@@ -17,7 +17,7 @@ from metasplit.meta.diagnostics import diagnose_features
 from metasplit.meta.solver import hessian_product
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import plain_conv4
-from tests.helpers import relative_error, workload_of, write_classes
+from tests.helpers import compute_of, relative_error, workload_of, write_classes
 
 WAY, LAM = 3, 0.07
 EXACT = {"precision": "float64", "meta_batch": 2, "inner.batch": None, "outer.learn_head": True, "lam": LAM}
@@ -153,7 +153,7 @@ def test_gradient_steps_at_a_fixed_length_centre_the_queries_on_the_support(tiny
             weights = {name: value - 0.04 * slope for (name, value), slope in zip(weights.items(), slopes, strict=True)}
         return fixed_length_loss(weights, support, queries, answers)
 
-    case = Case(tiny | EXACT | {"method": "maml", "lam": 0, "model.feature_length": 3, "compute.chunk": chunk})
+    case = Case(tiny | EXACT | {"method": "maml", "lam": 0, "model.feature_length": 3} | compute_of(chunk))
     case.check_gradient(plain)
     case.check_scores(plain)
 
@@ -216,7 +216,7 @@ def test_r2d2_is_a_scaled_ridge_head_with_a_learned_penalty(tiny):
         lam, scale = LAM * learned.state["log_lam_factor"].exp(), 3 * learned.state["log_scale_factor"].exp()
         return F.cross_entropy(scale * outer @ primal_ridge(inner, labels, lam, torch.zeros(WAY, 17)).T, answers)
 
-    case = Case(tiny | EXACT | {"method": "r2d2", "method.args.scale": 3, "compute.chunk": 2})
+    case = Case(tiny | EXACT | {"method": "r2d2", "method.args.scale": 3} | compute_of(2))
     case.check_gradient(plain)
     case.check_scores(plain)
 

@@ -17,7 +17,7 @@ from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime import hardware
 from metasplit.training.optimizer import OuterState, outer_rate, outer_update
-from tests.helpers import relative_error, workload_of
+from tests.helpers import compute_of, relative_error, workload_of
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
 EXACT = {"precision": "float64", "meta_batch": 5, "inner.batch": None, "inner.steps": 3, "data.size": 19}
@@ -44,7 +44,7 @@ def test_a_head_that_is_not_learned_is_left_out_of_both(tiny):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_kernels_agree_for_every_method_with_negative_scales(tiny, method):
     settings = tiny | EXACT | {"method": method, "meta_batch": 2, "inner.batch": 4}
-    portable = workload_of(settings | {"compute.chunk": 2, "compute.kernels": "portable"})
+    portable = workload_of(settings | compute_of(2))
     w0 = 0.3 * torch.randn_like(generic_weights(portable))
     expected = portable.step.gradient(w0, 0)[0]
     for chunk in (1, 2):
@@ -67,7 +67,7 @@ def test_a_chunk_on_the_c_kernels_pretrains_trains_and_scores_as_single_tasks_do
 @pytest.mark.parametrize("method", ["anil", "fomaml", "train-val"])
 @pytest.mark.parametrize(("batch", "chunk"), [(None, 1), (4, 2)])
 def test_running_the_body_once_changes_nothing_where_only_the_head_adapts(tiny, monkeypatch, method, batch, chunk):
-    settings = {"method": method, "method.adapt": "head", "lam": 0.3, "inner.batch": batch, "compute.chunk": chunk}
+    settings = {"method": method, "method.adapt": "head", "lam": 0.3, "inner.batch": batch} | compute_of(chunk)
     workload = workload_of(tiny | EXACT | settings | {"meta_batch": 2})
     w0 = generic_weights(workload)
     fast = workload.step.gradient(w0, 0)[0], workload.test.score(w0, range(2))["loss"]

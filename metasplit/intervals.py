@@ -34,12 +34,14 @@ def _crossed_half_width(scores: np.ndarray) -> float:
     """Seeds and episodes as crossed random effects.
 
     The seeds' interval already holds the residual noise, so the episodes add only their own effect. Each part
-    keeps its own degrees of freedom, which errs on the wide side.
+    keeps its own degrees of freedom, which errs on the wide side. A few seeds can agree by luck more closely than
+    that noise allows, so the result is never less than the interval over episodes.
     """
     seeds, episodes = scores.shape
     residual = (scores - scores.mean(1, keepdims=True)).var(0, ddof=1).sum() / (episodes - 1)
     episode_effect = max(0.0, scores.mean(0).var(ddof=1) - residual / seeds)
-    return math.hypot(half_width(scores.mean(1)) or 0, _student(episodes) * math.sqrt(episode_effect / episodes))
+    both = math.hypot(half_width(scores.mean(1)) or 0, _student(episodes) * math.sqrt(episode_effect / episodes))
+    return max(both, half_width(scores.mean(0)) or 0)
 
 
 def half_width(samples: np.ndarray) -> float | None:

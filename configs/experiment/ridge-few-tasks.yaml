@@ -4,8 +4,9 @@
 defaults:
   - ridge
 
+steps: 500
 eval:
-  every: 50  # with few tasks, the best checkpoint can come early
+  every: 25  # with few tasks, the best checkpoint can come early
 hydra:
   sweeper:
     params:

@@ -26,6 +26,10 @@ class Comparison(NamedTuple):
     seeds: int
 
     @property
+    def rows(self) -> tuple[Row, Row]:
+        return self.first, self.second
+
+    @property
     def is_clear(self) -> bool | None:
         """Whether its widest interval excludes zero. None with one seed, which cannot show how training varies."""
         mean, _, over_seeds, over_both = self.difference

@@ -9,7 +9,7 @@ import numpy as np
 
 from metasplit.analysis.comparisons import conditions, has_split
 from metasplit.analysis.grids import Cell, Grid
-from metasplit.analysis.grouping import Keys, Row, Trial, group, tasks_seen
+from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys, group, tasks_seen
 from metasplit.analysis.labels import Name, data_name, metric, short_name, shown, task, telling_keys
 from metasplit.intervals import half_width
 
@@ -43,6 +43,8 @@ class Curve(NamedTuple):
     settings: Keys
     points: dict[float, Cell]
     merit: float
+    held: tuple[str, ...] = ()
+    """Its settings in which the trials that it leaves out differ."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,14 @@ def charts(rows: list[Row]) -> Iterator[tuple[str, Chart]]:
             curves = sorted(curves, key=lambda curve: -curve.merit)[:MOST_CURVES]
             levels = sorted(levels, key=lambda level: -level[0].chosen.merit())[:MOST_CURVES]
         keys = telling_keys([[curve.settings for curve in curves] + [row.fixed for row, _ in levels]])
-        named = {short_name(curve.settings, keys): curve.points for curve in curves}
+        named = {_name(curve, keys): curve.points for curve in curves}
         quantity = f"{'validation' if axis.split == 'val' else 'test'} {metric(first)}"
         yield name, Chart(axis, quantity, subject, named, {short_name(row.fixed, keys): cell for row, cell in levels})
+
+
+def _name(curve: Curve, keys: list[str]) -> Name:
+    method, details = short_name(curve.settings, keys)
+    return Name(method, details + curve.held)
 
 
 def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
@@ -92,11 +99,14 @@ def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
             candidates = group((trial for row in same for trial in row.trials), lambda trial: others(trial.settings))
         else:
             candidates = [[row.chosen for row in same]]
+        varied = differing_keys([others(trials[0].settings) for trials in candidates])
         curves = []
         for trials in candidates:
             points = {axis.value(trial.settings): cell for trial in trials if (cell := _cell(trial, axis.split))}
             if len(points) > 1:
-                curves.append(Curve(others(same[0].fixed), dict(sorted(points.items())), max(map(Trial.merit, trials))))
+                held = tuple(f"{key}={shown(trials[0].settings.get(key))}" for key in varied)
+                merit = max(map(Trial.merit, trials))
+                curves.append(Curve(others(same[0].fixed), dict(sorted(points.items())), merit, held))
         if curves:
             yield max(curves, key=lambda curve: curve.merit)
 

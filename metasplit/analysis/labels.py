@@ -34,6 +34,10 @@ def metric(settings: Keys) -> str:
     return "accuracy (%)" if "way" in settings else "loss"
 
 
+def model_name(settings: Keys) -> str:
+    return str(settings.get("model.args.model_name") or settings.get("model.name"))
+
+
 def method_name(settings: Keys) -> str:
     if settings["steps"] or settings["method.name"] == "baseline":
         return settings["method.name"]

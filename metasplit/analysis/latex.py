@@ -56,9 +56,11 @@ def latex_tables(table: Table) -> list[str]:
     return floats
 
 
-def latex_document(tables: Sequence[Table], remarks: Sequence[str]) -> str:
+def latex_document(tables: Sequence[Table], remarks: Sequence[str], label: str = "") -> str:
     """A fragment to \\input. LaTeX holds only so many floats, so it lets them out now and then."""
     floats = [one for table in tables for one in latex_tables(table)]
+    if label:
+        floats[0] = floats[0].replace(r"\smallskip", rf"\label{{tab:{re.sub('[^A-Za-z0-9]+', '-', label)}}}\smallskip")
     parts = [one + "\n\\clearpage" * (number % FLOATS_AT_ONCE == 0) for number, one in enumerate(floats, 1)]
     return "\n\n".join([*parts, *(rf"{{\raggedright\footnotesize {latex_text(text)}\par}}" for text in remarks)]) + "\n"
 

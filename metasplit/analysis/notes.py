@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from metasplit.analysis.caveats import kept_the_start
 from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
 from metasplit.analysis.grouping import Row, contest
 from metasplit.analysis.labels import labels, title
@@ -37,6 +38,8 @@ def _remarks(row: Row, is_alone: bool) -> Iterator[tuple[str, str]]:
         yield "not scored", "validation chose a trial without a test score. Train it with eval.test=true"
     if hidden := sum(len(run.evaluations) for t in row.trials if t is not row.chosen for run in t.runs.values()):
         yield "not shown", f"{hidden} scores from evaluate are of trials that validation did not choose. See `by`"
+    if count := kept_the_start(row.trials):
+        yield "step 0", f"validation kept the weights from before the first episode in {count}"
     if is_alone:
         yield "not compared", "no other row shares a seed, its number of tasks and its other settings"
     if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:

@@ -1,9 +1,10 @@
-"""The compact tables: methods by way and shot, their differences, and the effect of the split across studies."""
+"""The compact tables: methods by way and shot, and their differences."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
+from metasplit.analysis.caveats import caveats
 from metasplit.analysis.comparisons import Comparison, has_split
 from metasplit.analysis.evaluations import further_scores
 from metasplit.analysis.grids import Cell, Grid
@@ -14,6 +15,7 @@ from metasplit.analysis.labels import (
     data_name,
     labels,
     metric,
+    model_name,
     name_order,
     short_name,
     task,
@@ -23,7 +25,6 @@ from metasplit.analysis.studies import Group, Study
 
 IN_A_COLUMN = ("way", "shot", "data.n", "eval.val_way")
 OF_THE_SPLIT = ("method.", "n1", "n2", "cv.")
-WITHOUT_A_SPLIT = ["train-train", "train-train-implicit"]
 
 
 class Page:
@@ -40,7 +41,10 @@ class Page:
         first = self.rows[0].fixed
         self.metric, self.data = metric(first), data_name(self.rows[0])
         is_ridge = {row.fixed.get("inner.optimizer") for row in self.rows if row.fixed["steps"]} == {"ridge"}
-        how = ["ridge head"] * is_ridge + [first["eval.batch_norm"]] * ("way" in first)
+        is_pretrained = all(row.fixed.get("pretrain.epochs") for row in self.rows)
+        models = {model_name(row.fixed) for row in self.rows}
+        how = [*models - {"conv4", "linear"}] * (len(models) == 1) + ["pre-trained"] * is_pretrained
+        how += ["ridge head"] * is_ridge + [first["eval.batch_norm"]] * ("way" in first)
         self.subject = ", ".join([self.data, *how, f"{first['eval.episodes']} test episodes"])
 
     def scores(self) -> Grid:
@@ -62,8 +66,10 @@ class Page:
 
     def differences(self) -> Grid:
         comparisons = self.comparisons()
-        cells = {(_pair(self.name[c.first], self.name[c.second]), self.column[c.first]): _cell(c) for c in comparisons}
-        quantity, remarks = f"paired difference in test {self.metric}", _dagger(comparisons) + self._remarks()
+        cells = {
+            (_pair(self.name[c.first], self.name[c.second]), self.column[c.first]): cell_of(c) for c in comparisons
+        }
+        quantity, remarks = f"paired difference in test {self.metric}", dagger(comparisons) + self._remarks()
         return Grid(quantity, self.subject, "difference", cells, self.columns, remarks.strip(), is_difference=True)
 
     def comparisons(self) -> list[Comparison]:
@@ -102,12 +108,13 @@ class Page:
 
     def _remarks(self) -> str:
         """Short names must not pass unequal rows off as a matched comparison."""
-        trained = ([row.fixed for row in one.rows if row.fixed["steps"]] for one in self.groups)
+        trained = ([row.chosen.settings for row in one.rows if row.fixed["steps"]] for one in self.groups)
         named = (*self.keys, *OF_THE_SPLIT, "eval.val_", *["pretrain."] * ("pretrain.epochs" in self.keys))
         unsaid = dict.fromkeys(key for own in trained for key in differing_keys(own) if not key.startswith(named))
         tuned = any(len(row.trials) > 1 for row in self.rows)
         also = f"Rows also differ in {', '.join(unsaid)}." * bool(unsaid)
-        return " ".join(filter(None, ["Validation chose each row's settings." * tuned, also]))
+        warnings = caveats({row: str(name) for row, name in self.name.items()})
+        return " ".join(filter(None, ["Validation chose each row's settings." * tuned, also, *warnings]))
 
 
 def pages(study: Study) -> list[Page]:
@@ -115,43 +122,13 @@ def pages(study: Study) -> list[Page]:
     return [Page(same) for same in group(study.groups, lambda one: [one.rows[0].fixed.get(key) for key in shared])]
 
 
-def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
-    """train-val less each arm without a split, wherever the two differ in nothing else."""
-    quantity = min(page.metric for _, own in studies for page in own)  # accuracies and losses cannot share an axis
-    found = []
-    for study, own in studies:
-        for number, page in enumerate(own, 1):
-            data = page.data + f" (scores{number})" * (sum(other.data == page.data for other in own) > 1)
-            for column in page.columns if page.metric == quantity else []:
-                for one in page.comparisons():
-                    if page.column[one.first] == column and _isolates_the_split(one):
-                        first, second = page.name[one.first], page.name[one.second]
-                        details = list(dict.fromkeys([*first.method.split()[1:], *first.details, *second.details]))
-                        found.append((study, f"{data}, {column}", details, second.method, one))
-    usual = next(iter(Counter(where for _, where, details, *_ in found if details).most_common(1)), [""])[0]
-    cells = {}
-    for study, where, details, other, one in found:
-        row = ", ".join([where] * (where != usual or not details) + details)
-        cells[f"{study}: {row}" if study else row, f"train-val - {other}"] = _cell(one)
-    subject = "with the split, less without it" + f" ({usual} unless shown)" * bool(usual)
-    columns, remarks = sorted({column for _, column in cells}), _dagger([one for *_, one in found]).strip()
-    return Grid(f"paired difference in test {quantity}", subject, "", cells, columns, remarks, is_difference=True)
-
-
-def _dagger(comparisons: list[Comparison]) -> str:
+def dagger(comparisons: list[Comparison]) -> str:
     clear = [one for one in comparisons if one.is_clear]
     both = all(one.difference.over_both is not None for one in clear)
     return f"† excludes zero{' over seeds and episodes together' * both}. " * bool(clear)
 
 
-def _isolates_the_split(one: Comparison) -> bool:
-    first, second = one.first.fixed, one.second.fixed
-    others = (key for key in differing_keys([first, second]) if not key.startswith((*OF_THE_SPLIT, "eval.val_")))
-    arms = first["method.name"] == "train-val" and second["method.name"] in WITHOUT_A_SPLIT
-    return arms and has_split(one.first) and not has_split(one.second) and not any(others)
-
-
-def _cell(one: Comparison) -> Cell:
+def cell_of(one: Comparison) -> Cell:
     return Cell.of(one.difference, one.seeds, one.is_clear)
 
 

@@ -68,7 +68,7 @@ def draw(content: Chart | Grid) -> Figure:
 
 
 def _draw_curves(axes: Axes, chart: Chart) -> list[Any]:
-    names, handles = [*chart.curves, *chart.levels], []
+    names, handles, broken = [*chart.curves, *chart.levels], [], itertools.cycle(DASHES[1:])
     mixed = any(cell.seeds > 1 for cell in chart.cells())
     for name, style in zip(names, _styles(name.method.split()[0] for name in names), strict=True):
         if name in chart.curves:
@@ -88,7 +88,7 @@ def _draw_curves(axes: Axes, chart: Chart) -> list[Any]:
             low, high = level.mean - (level.spread or 0), level.mean + (level.spread or 0)
             marker = "o" if mixed and level.seeds == 1 else ""
             handles.append(
-                axes.axhline(level.mean, color=colour, linewidth=1, linestyle="--", marker=marker, mfc="white")
+                axes.axhline(level.mean, color=colour, linewidth=1, linestyle=next(broken), marker=marker, mfc="white")
             )
             axes.axhspan(low, high, color=colour, alpha=0.12, linewidth=0)
     axes.use_sticky_edges = False

@@ -13,8 +13,9 @@ from metasplit.analysis.details import LEGEND, detailed_tables, difference_recor
 from metasplit.analysis.grids import Grid
 from metasplit.analysis.latex import latex_document
 from metasplit.analysis.notes import notes
-from metasplit.analysis.paper import pages, split_effect
+from metasplit.analysis.paper import pages
 from metasplit.analysis.runs import collect
+from metasplit.analysis.split_effect import split_effect
 from metasplit.analysis.studies import Group, Study, find_studies
 from metasplit.analysis.tables import Table, markdown_text
 from metasplit.analysis.winners import winner
@@ -71,7 +72,7 @@ class Report:
             "report.csv": _csv(self.records()),
             "differences.csv": _csv(self._records(difference_records)),
             "evaluations.csv": _csv(self._records(further_records)),
-            **{f"{name}.tex": latex_document([grid.table()], []) for name, grid in self.grids.items()},
+            **{f"{name}.tex": latex_document([grid.table()], [], name) for name, grid in self.grids.items()},
         }
         files = {name: text.encode(errors="replace") for name, text in texts.items()} | self._plots(formats)
         for name, content in files.items():

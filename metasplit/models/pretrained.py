@@ -9,6 +9,7 @@ OVERLAPS = {
     "tiered-imagenet": "which holds tieredImageNet's test classes",
     "cifar-fs": "which has photographs of many of CIFAR-FS's test classes",
 }
+SEEN_IMAGENET = "seen ImageNet"  # the report finds the warning by these words
 NAMES_IMAGENET = re.compile(r"imagenet|(?<![a-z])in\d+k", re.IGNORECASE)
 
 
@@ -24,6 +25,6 @@ def overlap_warnings(settings: ModelSettings, data: str) -> list[str]:
         return []
     is_certain = NAMES_IMAGENET.search(str(settings.args)) or str(settings._target_).startswith("torchvision.models.")
     return [
-        f"The model's pretrained weights {'have' if is_certain else 'have probably'} seen ImageNet, {OVERLAPS[data]}. "
+        f"The model's pretrained weights have{' probably' * (not is_certain)} {SEEN_IMAGENET}, {OVERLAPS[data]}. "
         "Its scores are not those of new classes, and cannot be compared with published few-shot figures."
     ]

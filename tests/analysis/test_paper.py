@@ -11,6 +11,8 @@ from matplotlib.collections import LineCollection, PolyCollection
 import metasplit
 from metasplit.analysis import comparisons, labels
 from metasplit.analysis.plots import draw, render
+from metasplit.models.pretrained import overlap_warnings
+from metasplit.models.settings import ModelSettings
 from tests.analysis.conftest import records
 
 ARMS = {
@@ -54,6 +56,39 @@ def test_methods_by_shot_and_their_paired_differences_over_seeds(arms, report, b
     assert records("differences.csv")[0]["verdict"] == "second is better" + " on these episodes" * bare
 
 
+def test_captions_say_that_arms_were_tuned_apart(fake):
+    for (name, arm), seed in itertools.product(ARMS.items(), range(2)):
+        fake(0.5, 0.5, seed=seed, lam=len(name), **arm)
+    grids = metasplit.report().grids
+    assert all("also differ in lam." in grids[name].remarks for name in ("scores1", "differences1", "split_effect"))
+    assert grids["split_effect"].rows[0].endswith("(tuned apart)")
+
+
+def test_a_score_from_before_the_first_episode_is_not_passed_off_as_the_methods(fake):
+    for (name, arm), seed in itertools.product(ARMS.items(), range(2)):
+        fake(0.5, 0.5, {"best_step": 2 * seed if name == "train-val" else 2}, seed=seed, pretrain__epochs=1.0, **arm)
+    made = metasplit.report()
+    for name in ("scores1", "differences1", "split_effect"):
+        kept = made.grids[name].remarks.partition("before the first episode for ")[2]
+        assert kept.startswith("train-val") and kept.endswith("(1 of 2 runs).") and "train-train" not in kept
+    assert "pre-trained" in made.grids["scores1"].subject
+    assert sum(problem.startswith("step 0: train-val") for problem in made.problems) == 1
+
+
+def test_a_table_alone_has_its_label_its_backbone_and_the_imagenet_warning(fake, report):
+    model = ModelSettings(args={"model_name": "resnet18.a1_in1k", "pretrained": True})
+    fake(0.5, 0.5, {"warnings": overlap_warnings(model, "cifar-fs")}, model__args__model_name="resnet18")
+    report()
+    text = Path("runs/report/scores1.tex").read_text(encoding="ascii")
+    assert all(part in text for part in (r"\label{tab:scores1}", "resnet18", "not new to the ImageNet weights"))
+
+
+def test_a_curve_over_lam_names_the_rate_that_it_holds(fake):
+    for lam, rate in itertools.product((0.1, 1.0), (0.002, 0.005)):
+        fake(0.5 - rate, 0.5, lam=lam, outer__lr=rate)
+    assert lines("table1_lam")[0] == ["lam", "train-val, outer.lr=0.002"]
+
+
 def test_one_seed_and_unequal_budgets_are_marked(arms, fake):
     arms()
     fake(0.5, 0.5, method__name="longer", steps=40)
@@ -84,7 +119,8 @@ def test_studies_in_subfolders_get_tables_and_plots_of_their_own(arms, fake, rep
         "pretraining/differences1"
     )
     effect = lines("split_effect")
-    assert effect[0][1:] == ["train-val - train-train"] and [line[1] for line in effect[1:]] == ["+4.00 ± 2.48†"] * 8
+    assert effect[0][1:] == ["train-val - train-train"] and [line[1] for line in effect[1:]] == ["+4.00 ± 2.48†"] * 6
+    assert [line[0] for line in effect if "new" in line[0] or "scratch" in line[0]] == []  # `arms` has those runs
     assert [list(map(str, made.charts[name].curves)) for name in ("lam/table1_lam", "pool/table1_train_tasks")] == [
         ["train-train", "train-val"]
     ] * 2

@@ -24,6 +24,8 @@ RUNS = {
     "ridge-lam": 3,
     "ridge-few-tasks": 3,
     "ridge-pretrained": 2,
+    "baselines": 2,
+    "paper-cifar": 2,
 }
 # Hydra takes most of a second for each job.
 NARROWED = {

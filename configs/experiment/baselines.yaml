@@ -1,0 +1,21 @@
+# @package _global_
+# ProtoNet and R2-D2 from scratch, at the width of their published CIFAR-FS figures. The other settings are ours.
+defaults:
+  - override /data: cifar-fs
+
+data:
+  augment: true
+model:
+  filters: 64
+steps: 2500
+outer:
+  lr: 0.003
+  schedule: cosine
+  weight_decay: 0.05
+eval:
+  every: 250
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      method: protonet,r2d2

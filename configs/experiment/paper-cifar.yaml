@@ -1,0 +1,12 @@
+# @package _global_
+# iMAML against Meta-MinibatchProx with recipe=paper, on CIFAR-FS and with a sixth of the recipe's tasks.
+defaults:
+  - override /data: cifar-fs
+  - override /recipe: paper
+
+steps: 1000
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      method: train-train,train-val

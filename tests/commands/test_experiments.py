@@ -35,6 +35,7 @@ NARROWED = {
     "few-tasks": "train_tasks=16,null",
     "search": "hydra.sweeper.n_trials=2",
     "ridge-lam": "lam=0.3",
+    "baselines": "train_queries=5",
     "ridge-few-tasks": "arm=train-train-5shot",
     "ridge-pretrained": "arm=train-val-5shot pretrain.most_images=128",
 }

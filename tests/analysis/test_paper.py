@@ -64,6 +64,14 @@ def test_captions_say_that_arms_were_tuned_apart(fake):
     assert grids["split_effect"].rows[0].endswith("(tuned apart)")
 
 
+@pytest.mark.parametrize("other", [{"model__feature_length": 100.0}, {}], ids=str)
+def test_the_split_is_isolated_between_two_feature_lengths_but_not_from_a_free_one(fake, other):
+    fake(0.5, 0.5, model__feature_length=30.0)
+    fake(0.5, 0.5, **ARMS["train-train"] | other)
+    effect = metasplit.report().grids.get("split_effect")
+    assert "differ in model.feature_length" in effect.remarks if other else effect is None
+
+
 def test_a_score_from_before_the_first_episode_is_not_passed_off_as_the_methods(fake):
     for (name, arm), seed in itertools.product(ARMS.items(), range(2)):
         fake(0.5, 0.5, {"best_step": 2 * seed if name == "train-val" else 2}, seed=seed, pretrain__epochs=1.0, **arm)

@@ -14,6 +14,7 @@ from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4Shape
+from metasplit.models.plain_conv4 import BLOCKS
 from metasplit.models.pretrained import overlap_warnings
 from metasplit.models.problem import Problem
 from metasplit.models.registry import Context, build_model
@@ -34,7 +35,11 @@ class Setup:
     def problem(self, way: int) -> Problem:
         device, dtype = self.hardware.device, self.hardware.activation_dtype
         learn_head, length = self.settings.outer.learn_head, self.settings.model.feature_length
-        return Problem(self.model, self.plan, way, device, dtype, learn_head, length)
+        return Problem(self.model, self.plan, way, device, dtype, learn_head, length, self.blurred_side)
+
+    @property
+    def blurred_side(self) -> int | None:
+        return self.settings.data.size // 2**BLOCKS if self.settings.model.feature_blur else None
 
     def model_warnings(self) -> list[str]:
         return overlap_warnings(self.settings.model, self.settings.data.name)

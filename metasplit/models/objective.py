@@ -9,6 +9,7 @@ from torch import Tensor
 from metasplit.errors import MetasplitError
 from metasplit.meta.ridge_head import linear_head, squared_loss, target_rows
 from metasplit.models.base import Model
+from metasplit.models.blur import blurred
 from metasplit.models.fixed_length import at_length
 from metasplit.models.layout import Layout
 
@@ -18,6 +19,8 @@ class HeadForm(NamedTuple):
 
     feature_length: float | None = None
     squared_loss: bool = False
+    blurred_side: int | None = None
+    """The side of the last maps, if they are blurred."""
 
 
 AS_THE_MODEL = HeadForm()
@@ -187,6 +190,10 @@ class ModelObjective:
         return at_length(features, centre, self._form.feature_length)
 
     def _backbone(self, weights: Tensor, statistics_from: "ModelObjective | None" = None, fused: bool = True) -> Tensor:
+        features, side = self._model_features(weights, statistics_from, fused), self._form.blurred_side
+        return features if side is None else blurred(features, side)
+
+    def _model_features(self, weights: Tensor, statistics_from: "ModelObjective | None", fused: bool) -> Tensor:
         if statistics_from is not None and self._model.uses_batch_statistics:
             return self._model.features(self._layout.unflatten(weights), self.prepared, statistics_from.prepared)
         if self._frozen_features:

@@ -33,6 +33,7 @@ class Problem:
         dtype: torch.dtype,
         learn_head: bool = True,
         feature_length: float | None = None,
+        blurred_side: int | None = None,
     ) -> None:
         """`dtype` is that of the activations."""
         self.plan, self._model, self._way, self._device = plan, model, way, device
@@ -40,7 +41,7 @@ class Problem:
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         self._state_layout = Layout(self._initial_state(self._flatten(template), 0))
-        self._form = HeadForm(feature_length, squared_loss=plan.is_ridge)
+        self._form = HeadForm(feature_length, plan.is_ridge, blurred_side)
         if plan.head_only and not (model.readout if plan.is_ridge else model.head):
             remedy = "inner.optimizer=sgd" if plan.is_ridge else "method.adapt=all, or use method=maml"
             raise MetasplitError(f"This model has no separate head. Set {remedy}.")

@@ -37,9 +37,10 @@ class Context(NamedTuple):
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
-    if settings != ModelSettings(filters=settings.filters, feature_length=settings.feature_length):
+    if replace(settings, feature_length=None, feature_blur=False) != ModelSettings(filters=settings.filters):
         raise MetasplitError(
-            "model=conv4 takes model.filters and model.feature_length only. The other model keys need model._target_."
+            "model=conv4 takes model.filters, model.feature_length and model.feature_blur only. The other model keys "
+            "need model._target_."
         )
     if context.size < 2**BLOCKS:
         raise MetasplitError(
@@ -80,6 +81,8 @@ MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
 
 
 def build_model(settings: ModelSettings, context: Context) -> Model:
+    if settings.feature_blur and not settings.is_built_in("conv4"):
+        raise MetasplitError(f"model.feature_blur blurs the last maps of Conv-4. Drop it for model={settings.name}.")
     if settings._target_ is not None:
         return _module(settings, context)
     if settings.name not in MODELS:

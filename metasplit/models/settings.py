@@ -14,6 +14,7 @@ class ModelSettings(Section):
     name: str = setting("conv4", WEIGHTS)
     filters: PositiveCount = setting(32, WEIGHTS)
     feature_length: Positive | None = setting(None, WEIGHTS, added=True)
+    feature_blur: bool = setting(False, WEIGHTS, added=True)
     # The rest describe an nn.Module.
     _target_: str | None = setting(None, WEIGHTS)
     args: dict[str, Any] = setting(dict, WEIGHTS)
@@ -33,6 +34,6 @@ class ModelSettings(Section):
         return self._target_ is None and self.name in names
 
     def uses(self, key: str) -> bool:
-        """Whether this model reads the key. Conv-4 reads its width and its features' length alone."""
+        """Whether this model reads the key. Conv-4 reads its width and the form of its features alone."""
         is_module = self._target_ is not None or self.name in MODULES
-        return key == "feature_length" or (key == "filters") != is_module
+        return key == "feature_length" or (key in ("filters", "feature_blur")) != is_module

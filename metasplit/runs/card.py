@@ -100,6 +100,8 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     if model.is_built_in("conv4"):
         shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
         parts.append(CONV4.format(filters=model.filters, features=model.filters * (data.size // 16) ** 2, **shape))
+    if model.feature_blur:
+        parts.append("Blur each of the last maps with [1, 2, 1]/4 along both axes, with its edges repeated outwards.")
     if model.feature_length:
         parts.append(
             f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."

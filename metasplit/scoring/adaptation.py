@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
+from metasplit.models.blur import blur_layers
 from metasplit.models.fixed_length import insert_before
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.numerics import numerics
@@ -51,6 +52,9 @@ class Adapter:
             if length is not None:
                 centre = self._support.centre(self._weights)[0, 0]
                 insert_before(model.head[0].removesuffix(".weight"), module, centre, length)
+            if side := self._setup.blurred_side:
+                blur = blur_layers(self._setup.settings.model.filters, side).to(support)
+                module.head = nn.Sequential(blur, module.get_submodule("head"))
         return module.eval()
 
 

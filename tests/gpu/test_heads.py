@@ -10,6 +10,7 @@ RIDGE = {"inner.optimizer": "ridge", "model.feature_length": 1}
 CASES = [
     *(RIDGE | {"method": arm} for arm in ("train-train", "train-val", "train-train-implicit")),
     {"method": "train-val", "model.feature_length": 4},
+    RIDGE | {"model.feature_blur": True, "data.size": 48},
     *({"method": method} for method in ("protonet", "r2d2", "meta-sgd")),
 ]
 

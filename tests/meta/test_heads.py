@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch.func import functional_call
 
 import metasplit
@@ -15,6 +17,7 @@ from metasplit.errors import MetasplitError
 from metasplit.meta import ridge
 from metasplit.meta.diagnostics import diagnose_features
 from metasplit.meta.solver import hessian_product
+from metasplit.models.blur import blur_layers, blurred
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import plain_conv4
 from tests.helpers import compute_of, relative_error, workload_of, write_classes
@@ -22,6 +25,7 @@ from tests.helpers import compute_of, relative_error, workload_of, write_classes
 WAY, LAM = 3, 0.07
 EXACT = {"precision": "float64", "meta_batch": 2, "inner.batch": None, "outer.learn_head": True, "lam": LAM}
 RIDGE = {"inner.optimizer": "ridge"}
+BLURRED = {"model.feature_blur": True, "data.size": 48}
 ARMS = ["train-val", "train-train-implicit", "train-train"]
 BODY = plain_conv4(WAY, 16, 3, 16)[:-1]
 
@@ -95,6 +99,35 @@ def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(ti
     figures = case.check_gradient(lambda *task: plain(*task, penalised=arm == "train-train"))
     assert figures["stationarity"] < 1e-10
     case.check_scores(plain)
+
+
+@pytest.mark.parametrize("side", [1, 2, 5])
+def test_the_blur_is_scipys_binomial_filter(side):
+    maps = torch.randn(2, 4, side, side, dtype=torch.float64)
+    expected = ndimage.convolve(maps.numpy(), np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16, mode="nearest")
+    for found in (blurred(maps.flatten(1), side), blur_layers(4, side).double()(maps.flatten(1))):
+        torch.testing.assert_close(found, torch.from_numpy(expected).flatten(1))
+
+
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+def test_blurred_features_have_the_gradient_and_the_scores_of_the_plain_layers(tiny, kernels):
+    def plain(learned, support, labels, queries, answers):
+        inner, outer = map(blur_layers(16, 3).double(), features(learned.weights, support, queries, None))
+        return squared(outer @ primal_ridge(inner, labels, LAM, learned.weights["head.weight"]).T, answers)
+
+    case = Case(tiny | EXACT | RIDGE | BLURRED | {"method": "train-val", "compute.kernels": kernels})
+    case.check_gradient(plain)
+    case.check_scores(plain)
+
+
+def test_inner_steps_see_the_blurred_features(tiny):
+    case = Case(tiny | EXACT | BLURRED)
+    (x,), (y,) = batch = case.workload.step.tasks([0])
+    problem, leaf = case.workload.setup.problem(WAY), case.parameters.clone().requires_grad_()
+    weights = problem.layout.unflatten(leaf)
+    logits = F.linear(blur_layers(16, 3).double()(backbone(weights, x)), weights["head.weight"], weights["head.bias"])
+    (expected,) = torch.autograd.grad(F.cross_entropy(logits, y), leaf)
+    assert relative_error(problem.objective(*batch).gradient(case.parameters[None])[0], expected) < 1e-8
 
 
 def test_a_rule_of_ones_own_gets_the_ridge_head_from_adapt(tiny):
@@ -247,11 +280,14 @@ def test_meta_sgd_learns_a_rate_for_each_weight(tiny):
         {"method": "train-val", "model.feature_length": 4},
         RIDGE | {"model._target_": "tests.own_code.Net", "model.head": "fc", "model.feature_length": 1},
         {"method": "r2d2"},
+        RIDGE | BLURRED | {"model.feature_length": 1},
     ],
     ids=str,
 )
 def test_predict_and_the_adapted_module_agree_and_are_inductive(tiny, pictures, change):
     run = metasplit.train(**tiny | change | {"steps": 1})
+    if "data.size" in change:  # so that neither side has to resize
+        pictures = {"test": {name: images.repeat(3, 1).repeat(3, 2) for name, images in pictures["test"].items()}}
     support = {name: images[: 2 + index] for index, (name, images) in enumerate(pictures["test"].items())}
     write_classes(Path("support"), support)
     write_classes(Path("query"), {name: images[-2:] for name, images in pictures["test"].items()})
@@ -316,7 +352,7 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         assert identity(**settings) == identity(**settings | unread)
     assert identity(method="protonet", **RIDGE) == identity(method="protonet")
     assert identity(method="train-val", split_ratio="shot") == identity(method="train-val", split_ratio=0.83)
-    assert not {"train_queries", "model.feature_length"} & identity().keys()
+    assert not {"train_queries", "model.feature_length", "model.feature_blur"} & identity().keys()
     new = identity(method="train-val", train_shot=2, train_queries=7, split_ratio="shot", model={"feature_length": 2})
     assert [new[key] for key in ("n1", "n2", "train_shot", "train_queries", "model.feature_length")] == [
         10,
@@ -336,6 +372,7 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         ({"split_ratio": "shots"}, "or one of shot"),
         ({"method": "protonet", "method.args.scale": 0}, "scale must be above 0"),
         ({"model.feature_length": 0}, "above 0"),
+        ({"model": "resnet12", "model.feature_blur": True}, "last maps of Conv-4"),
     ],
     ids=str,
 )

@@ -107,7 +107,9 @@ def test_it_resumes_exactly_on_any_number_of_cores_and_draws_its_curve(tiny, mon
 def test_the_arms_share_one_pretraining_and_may_keep_its_weights(tiny):
     settings = tiny | PRETRAIN
     alone = metasplit.train(**settings | {"steps": 0})
-    arm = metasplit.train(**settings | {"method": "train-val", "lam": 2, "model.feature_length": 3, "shot": 2})
+    arm = metasplit.train(
+        **settings | {"method": "train-val", "lam": 2, "model": {"feature_length": 3, "feature_blur": True}, "shot": 2}
+    )
     (folder,) = Path("runs/pretraining").iterdir()
     stored, scored = (torch.load(Path(run) / "last.pt", weights_only=True)["weights"] for run in (folder, alone))
     assert all(torch.equal(scored[name], stored[name]) for name in stored if not name.startswith("head"))

@@ -79,8 +79,25 @@ def paper_trial_rows():
 
 def study_rows():
     """The scores and the paired differences, as the report prints them."""
-    grids = metasplit.report(RESULTS / "ridge").grids
-    return [line for name in ("scores1", "differences1") for line in markdown_rows(grids[name])]
+    grids = [metasplit.report(RESULTS / study).grids for study in ("ridge", "ridge-splits", "paper-cifar")]
+    return [line for own in grids for name in ("scores1", "differences1") for line in markdown_rows(own[name])]
+
+
+def lam_rows():
+    return markdown_rows(metasplit.report(RESULTS / "ridge-lam").grids["table1_lam"])
+
+
+def baseline_rows():
+    scores = {
+        (folder.name.partition("_")[0], one["shot"], one["batch_norm"]): figure(one["test"])
+        for folder in (RESULTS / "baselines").iterdir()
+        for files in ("results.json", "evaluations/*.json")
+        for one in read(f"baselines/{folder.name}/{files}")
+    }
+    return [
+        row(f"`{method}`", shot, *(scores[method, shot, mode] for mode in MODES))
+        for method, shot in sorted({key[:2] for key in scores})
+    ]
 
 
 def markdown_rows(grid):
@@ -88,8 +105,7 @@ def markdown_rows(grid):
 
 
 def rank_rows():
-    """Only the even split, which is the tuned one."""
-    runs = [run for run in read("ridge/*/results.json") if run["method"] != "train-val" or run["n1"] == run["n2"]]
+    runs = read("ridge/*/results.json")
 
     def over_seeds(arm, shot, value):
         values = np.array([value(run) for run in runs if (run["method"], run["shot"]) == (arm, shot)])
@@ -126,7 +142,7 @@ def ridge_trial_rows():
     [
         ("README.md", headline_rows),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
-        *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows)),
+        *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
     ],
 )
 def test_the_tables(page, rows):

@@ -80,7 +80,8 @@ def test_the_own_images_example(cli, folders):
 
 def test_the_frozen_timm_example(cli, folders):
     pytest.importorskip("timm")
-    commands = blocks("methods.md", "sh")[1].replace("\\\n", "").replace("resnet18.a1_in1k", "test_resnet")
+    (example,) = (block for block in blocks("methods.md", "sh") if "PHOTOS" in block)
+    commands = example.replace("\\\n", "").replace("resnet18.a1_in1k", "test_resnet")
     train, predict = re.sub("PHOTOS|EXAMPLES|NEW", lambda name: name[0].lower(), commands).splitlines()
     cli(*shlex.split(train)[1:], *arguments(SHORT))
     (run,) = Path("runs").glob("baseline*")

@@ -10,7 +10,7 @@ import torch
 
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.models.plain_conv4 import BLOCKS
+from metasplit.models.plain_conv4 import last_side
 
 LIMITS = {
     2048: ("data.size",),
@@ -83,6 +83,6 @@ def _least_bytes(settings: Settings, classes: int, per_class: int, device: torch
     pixels = examples * data.size**2
     if settings.model.name != "conv4":
         return 5 * pixels * data.channels, "data.size"
-    weights = 27 * filters**2 + classes * filters * (data.size >> BLOCKS) ** 2
+    weights = 27 * filters**2 + classes * filters * last_side(data.size) ** 2
     maps = 3 * pixels * filters // 2  # the first block's output, and those after it
     return 4 * (pixels * data.channels + maps + COPIES_OF_THE_WEIGHTS * weights), "data.size, model.filters"

@@ -14,7 +14,7 @@ from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4Shape
-from metasplit.models.plain_conv4 import BLOCKS
+from metasplit.models.plain_conv4 import last_side
 from metasplit.models.pretrained import overlap_warnings
 from metasplit.models.problem import Problem
 from metasplit.models.registry import Context, build_model
@@ -39,7 +39,7 @@ class Setup:
 
     @property
     def blurred_side(self) -> int | None:
-        return self.settings.data.size // 2**BLOCKS if self.settings.model.feature_blur else None
+        return last_side(self.settings.data.size) if self.settings.model.feature_blur else None
 
     def model_warnings(self) -> list[str]:
         return overlap_warnings(self.settings.model, self.settings.data.name)

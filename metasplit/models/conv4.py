@@ -16,7 +16,7 @@ from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Kernels
-from metasplit.models.plain_conv4 import BLOCKS, EPSILON, plain_conv4
+from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
 
 Statistics = list[tuple[Tensor, Tensor]]
 
@@ -90,7 +90,7 @@ class Conv4(Model):
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         filters, channels, size = self._shape
         body = filters * (9 * (channels + (BLOCKS - 1) * filters) + 2 * BLOCKS)
-        way = (vector.shape[1] - body) // (filters * (size // 2**BLOCKS) ** 2 + 1)
+        way = (vector.shape[1] - body) // (filters * last_side(size) ** 2 + 1)
         moments = batch.patch_mean, batch.patch_covariance
         return self._kernels.loss_and_gradient(vector, batch.pixels, *moments, targets, way)
 

@@ -8,6 +8,11 @@ BLOCKS = 4
 EPSILON = 1e-5
 
 
+def last_side(size: int) -> int:
+    """Of the maps that the head reads."""
+    return size >> BLOCKS
+
+
 def plain_conv4(way: int = 5, filters: int = 32, channels: int = 3, size: int = 84) -> nn.Module:
     """Four blocks and a linear head. A convolution has no bias, since batch norm would cancel it."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
@@ -17,5 +22,5 @@ def plain_conv4(way: int = 5, filters: int = 32, channels: int = 3, size: int = 
         layers[f"relu{block}"] = nn.ReLU()
         layers[f"pool{block}"] = nn.MaxPool2d(2)
     layers["flatten"] = nn.Flatten()
-    layers["head"] = nn.Linear(filters * (size // 2**BLOCKS) ** 2, way)
+    layers["head"] = nn.Linear(filters * last_side(size) ** 2, way)
     return nn.Sequential(layers)

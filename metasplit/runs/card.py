@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from metasplit.config.composition import GROUPS, compose, options, recipes
 from metasplit.config.settings import Settings
+from metasplit.models.plain_conv4 import last_side
 from metasplit.schema import flatten, roles
 
 IMAGENET = (
@@ -99,7 +100,7 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     model, data, parts = settings.model, settings.data, []
     if model.is_built_in("conv4"):
         shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
-        parts.append(CONV4.format(filters=model.filters, features=model.filters * (data.size // 16) ** 2, **shape))
+        parts.append(CONV4.format(filters=model.filters, features=model.filters * last_side(data.size) ** 2, **shape))
     if model.feature_blur:
         parts.append("Blur each of the last maps with [1, 2, 1]/4 along both axes, with its edges repeated outwards.")
     if model.feature_length:

@@ -44,11 +44,13 @@ class Grid:
             if cell is None:
                 return ""
             spread = "" if cell.spread is None else f" ± {cell.spread:{style.lstrip('+').replace('4', '2')}}"
-            return f"{cell.mean:{style}}{spread}" + "*" * (cell.seeds == 1 < max(seeds)) + "†" * cell.is_clear
+            fewer = "" if cell.seeds == max(seeds) else "*" if cell.seeds == 1 else f" ({cell.seeds})"
+            return f"{cell.mean:{style}}{spread}" + "†" * cell.is_clear + fewer
 
         sentences = [
             f"{self.quantity[0].upper()}{self.quantity[1:]}: {self.subject}.",
             f"Mean ± {intervals(self.cells.values(), '* has')}.",
+            f"Brackets give the seeds of a cell with fewer than {max(seeds)}." * (len(seeds - {1}) > 1),
             self.remarks,
         ]
         lines = [[row, *(text(self.cells.get((row, column))) for column in self.columns)] for row in self.rows]

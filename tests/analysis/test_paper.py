@@ -105,6 +105,16 @@ def test_one_seed_and_unequal_budgets_are_marked(arms, fake):
     assert "over 3 seeds; * has one seed, over episodes" in table.title and "also differ in steps" in table.title
 
 
+def test_a_cell_with_fewer_seeds_says_how_many(arms, fake):
+    arms()
+    assert "Brackets" not in metasplit.report().grids["scores1"].table().title
+    for seed in (0, 1):
+        fake(0.5, 0.5, method__name="other", seed=seed)
+    table = metasplit.report().grids["scores1"].table()
+    assert [name for name, cell in table.rows if cell.endswith(")")] == ["other"]
+    assert ["other", "50.00 ± 0.00 (2)"] in table.rows and "cell with fewer than 3" in table.title
+
+
 def test_studies_in_subfolders_get_tables_and_plots_of_their_own(arms, fake, report):
     arms("arms/five", shot=5)
     arms("arms/one", shot=1)

@@ -1,5 +1,6 @@
 """The docs' tables are those of the runs in results/. A failure prints the lines that belong there."""
 
+import functools
 import json
 import re
 
@@ -19,6 +20,12 @@ RESULTS = REPOSITORY / "results"
 DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS"}
 ARMS = "train-val", "train-train", "train-train-implicit"
 MODES = "transductive", "inductive"
+STUDIES = {
+    "ridge": ("scores1", "differences1"),
+    "ridge-splits": ("scores1", "differences1"),
+    "ridge-few-tasks": ("scores1", "split_effect"),
+    "paper-cifar": ("scores1", "differences1"),
+}
 
 
 def read(pattern):
@@ -77,10 +84,11 @@ def paper_trial_rows():
     ]
 
 
+@functools.cache
 def study_rows():
     """The scores and the paired differences, as the report prints them."""
-    grids = [metasplit.report(RESULTS / study).grids for study in ("ridge", "ridge-splits", "paper-cifar")]
-    return [line for own in grids for name in ("scores1", "differences1") for line in markdown_rows(own[name])]
+    grids = {study: metasplit.report(RESULTS / study).grids for study in STUDIES}
+    return [line for study, names in STUDIES.items() for name in names for line in markdown_rows(grids[study][name])]
 
 
 def lam_rows():
@@ -101,7 +109,10 @@ def baseline_rows():
 
 
 def markdown_rows(grid):
-    return [row(f"`{name}`".replace(" - ", "` − `"), *cells) for name, *cells in grid.table().rows]
+    def marked_up(name):
+        return re.sub(r"train-[a-z-]+( \d+/\d+)?", r"`\g<0>`", name).replace(" - ", " − ")
+
+    return [row(marked_up(name), *cells) for name, *cells in grid.table().rows]
 
 
 def rank_rows():

@@ -1,6 +1,7 @@
 # @package _global_
 # Tunes the method given by method= on the validation classes: the same space and trials for each. Needs the
 # extra `optuna`. The test classes are never scored. For reptile, maml, fomaml and anil, add lam=0.
+# For meta-sgd, add lam=0 inner.steps=1.
 # With seed=0,1,2 each trial trains all three. The winner is written to OUT/experiment.
 # Keys outside the space keep the method's own defaults, such as the inner minibatches of train-train.
 defaults:

@@ -28,7 +28,7 @@ from metasplit.commands.hydra_arguments import (
 )
 from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
-from metasplit.commands.search import record_trial, winner_callback, with_seeds_in_each_trial
+from metasplit.commands.search import record_trial, search_callbacks
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
 from metasplit.config.composition import CONFIGS, GROUPS
 from metasplit.config.settings import Settings
@@ -51,7 +51,6 @@ def main(arguments: Sequence[str]) -> None:
     sys.argv = [sys.argv[0], *quote_paths(arguments)]
     try:
         refuse_what_hydra_trips_on(sys.argv[1:])
-        sys.argv[1:] = with_seeds_in_each_trial(sys.argv[1:])
         with lazy_help_allowed():
             hydra.main(str(CONFIGS), "config", version_base="1.3")(job)()
     except JobFailed as error:
@@ -65,7 +64,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def register() -> None:
-    ConfigStore.instance().store("schema", asdict(Settings()) | {"hydra": {"callbacks": winner_callback()}})
+    ConfigStore.instance().store("schema", asdict(Settings()) | {"hydra": {"callbacks": search_callbacks()}})
     register_recipes()
     OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
     OmegaConf.register_new_resolver("outside", _outside, replace=True)

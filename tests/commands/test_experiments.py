@@ -133,6 +133,20 @@ def test_a_search_does_not_tune_the_seed_the_method_or_the_task(cli, quick, list
     assert "once for each" in cli("train", "experiment=search", listed, *quick, fails=True)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_search_in_ones_own_file_does_not_tune_the_seed_or_the_task(cli, quick, stored):
+    def search(key, values, **expected):
+        space = f"hydra: {{sweeper: {{params: {{{key}: '{values}'}}}}}}" * stored
+        Path("own/experiment").mkdir(parents=True, exist_ok=True)
+        Path("own/experiment/mine.yaml").write_text(f"# @package _global_\ndefaults: [search]\n{space}\n")
+        typed = [f"{key}={values}"] * (not stored) + ["hydra.sweeper.n_trials=1"]
+        return cli("train", "--config-dir", "own", "experiment=mine", *quick, *typed, **expected)
+
+    assert "once for each shot" in search("shot", "1,2", fails=True)
+    search("seed", "0,1")
+    assert sorted(run["seed"] for run in results_in("runs").values()) == [0, 1]
+
+
 def test_a_search_counts_the_mean_of_its_seeds_and_writes_a_winner_that_trains(cli, quick):
     chosen = "method=train-val", "shot=1", "way=3", "hydra.sweeper.n_trials=3", "seed=0,1"
     printed = cli("train", "experiment=search", *chosen, *quick)
@@ -156,3 +170,5 @@ def test_report_writes_a_grids_winner_as_a_config_that_names_the_same_run(cli, t
     printed = cli("train", "--config-dir", "report", f"experiment={config.stem}")
     assert "already done" in printed
     assert str(max(runs, key=lambda run: run.results["val"]["accuracy"]).path) in printed
+    metasplit.report(by=["method.args.rate"]).write("report", formats=[])
+    assert not config.exists()  # this report chose nothing

@@ -1,9 +1,38 @@
 """What a caption must say, since a table is often read without the report's notes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from metasplit.analysis.grouping import Row, Trial
+from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys
+from metasplit.analysis.labels import PRETRAINED
 from metasplit.models.pretrained import SEEN_IMAGENET
+
+WITHOUT_EPISODES = ("model.", "data.", "pretrain.", "init_from")  # what also shapes a network that saw no episode
+
+
+class Caveats(NamedTuple):
+    """The names of the scores that are not what they seem."""
+
+    kept: tuple[str, ...] = ()
+    seen: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, named: Iterable[tuple[str, Trial]]) -> "Caveats":
+        pairs = list(named)
+        kept = (f"{name} ({count})" for name, trial in pairs if (count := kept_the_start([trial])))
+        seen = (name for name, trial in pairs if SEEN_IMAGENET in str(trial.results["warnings"]))
+        return cls(tuple(dict.fromkeys(kept)), tuple(dict.fromkeys(seen)))
+
+    def sentences(self) -> list[str]:
+        kept, seen = map("; ".join, self)
+        return [
+            *[f"Validation kept the weights from before the first episode for {kept}."] * bool(kept),
+            *[f"The test classes are not new to the ImageNet weights of {seen}."] * bool(seen),
+        ]
+
+    def in_brief(self) -> list[str]:
+        """For a plot, which has no room for the names."""
+        return Caveats(*(("some runs",) * bool(names) for names in self)).sentences()
 
 
 def kept_the_start(trials: Iterable[Trial]) -> str | None:
@@ -13,10 +42,26 @@ def kept_the_start(trials: Iterable[Trial]) -> str | None:
     return f"{kept} of {len(runs)} run{'s' * (len(runs) > 1)}" if kept else None
 
 
-def caveats(names: Mapping[Row, str]) -> list[str]:
-    kept = dict.fromkeys(f"{name} ({count})" for row, name in names.items() if (count := kept_the_start([row.chosen])))
-    seen = dict.fromkeys(name for row, name in names.items() if SEEN_IMAGENET in str(row.chosen.results["warnings"]))
-    return [
-        *[f"Validation kept the weights from before the first episode for {'; '.join(kept)}."] * bool(kept),
-        *[f"The test classes are not new to the ImageNet weights of {'; '.join(seen)}."] * bool(seen),
-    ]
+def also_differ(who: str, lines: Iterable[Sequence[Row]], named: Sequence[str]) -> str:
+    """The settings that vary within any of the `lines`, other than those that their names give."""
+    keys = dict.fromkeys(key for line in lines for key in _varying([row.chosen.settings for row in line]))
+    unsaid = [key for key in keys if not key.startswith(tuple(named))]
+    return f"{who} also differ in {', '.join(unsaid)}." * bool(unsaid)
+
+
+def tuning(names: Mapping[Row, str]) -> str:
+    counts = {row: len(row.trials) for row in names if row.fixed["steps"] or len(row.trials) > 1}
+    if (most := max(counts.values(), default=1)) == 1:
+        return ""
+    if set(counts.values()) == {most}:
+        return f"Validation chose each row's settings among {most} trials."
+    tuned = "; ".join(f"{names[row]} ({count})" for row, count in counts.items() if count > 1)
+    return f"Validation chose among unequally many trials: {tuned}." + " The rest had one." * (1 in counts.values())
+
+
+def _varying(settings: list[Keys]) -> list[str]:
+    keys = differing_keys([one for one in settings if one["steps"]])
+    keys += [key for key in differing_keys(settings) if key.startswith(WITHOUT_EPISODES)]
+    # That one run has no pre-training says it all; those that have may still differ in its settings.
+    among_pretrained = differing_keys([one for one in settings if one.get(PRETRAINED)])
+    return [key for key in keys if key == PRETRAINED or not key.startswith("pretrain.") or key in among_pretrained]

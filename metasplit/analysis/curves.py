@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metasplit.analysis.caveats import Caveats
 from metasplit.analysis.comparisons import conditions, has_split
 from metasplit.analysis.grids import Cell, Grid
 from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys, group, tasks_seen
@@ -43,6 +44,7 @@ class Curve(NamedTuple):
     settings: Keys
     points: dict[float, Cell]
     merit: float
+    trials: list[Trial]
     held: tuple[str, ...] = ()
     """Its settings in which the trials that it leaves out differ."""
 
@@ -55,6 +57,7 @@ class Chart:
     curves: dict[Name, dict[float, Cell]]
     levels: dict[Name, Cell]
     """What the curves are to be compared with."""
+    caveats: Caveats
 
     def cells(self) -> list[Cell]:
         return [*(cell for points in self.curves.values() for cell in points.values()), *self.levels.values()]
@@ -62,7 +65,9 @@ class Chart:
     def grid(self) -> Grid:
         values = sorted({x for points in self.curves.values() for x in points})
         cells = {(shown(x), str(name)): own[x] for x in values for name, own in self.curves.items() if x in own}
-        return Grid(self.quantity, self.subject, self.axis.keys[0], cells, list(map(str, self.curves)))
+        return Grid(
+            self.quantity, self.subject, self.axis.keys[0], cells, list(map(str, self.curves)), "", self.caveats
+        )
 
 
 def charts(rows: list[Row]) -> Iterator[tuple[str, Chart]]:
@@ -80,7 +85,16 @@ def charts(rows: list[Row]) -> Iterator[tuple[str, Chart]]:
         keys = telling_keys([[curve.settings for curve in curves] + [row.fixed for row, _ in levels]])
         named = {_name(curve, keys): curve.points for curve in curves}
         quantity = f"{'validation' if axis.split == 'val' else 'test'} {metric(first)}"
-        yield name, Chart(axis, quantity, subject, named, {short_name(row.fixed, keys): cell for row, cell in levels})
+        beside = {short_name(row.fixed, keys): cell for row, cell in levels}
+        behind = [(_point(curve, keys, axis, trial), trial) for curve in curves for trial in curve.trials]
+        caveats = Caveats.of(behind + [(str(short_name(row.fixed, keys)), row.chosen) for row, _ in levels])
+        if not axis.keys:  # a curve over training shows every step, whichever was kept
+            caveats = caveats._replace(kept=())
+        yield name, Chart(axis, quantity, subject, named, beside, caveats)
+
+
+def _point(curve: Curve, keys: list[str], axis: Axis, trial: Trial) -> str:
+    return str(_name(curve, keys)) + (f" at {shown(axis.value(trial.settings))}" if axis.keys else "")
 
 
 def _name(curve: Curve, keys: list[str]) -> Name:
@@ -106,7 +120,7 @@ def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
             if len(points) > 1:
                 held = tuple(f"{key}={shown(trials[0].settings.get(key))}" for key in varied)
                 merit = max(map(Trial.merit, trials))
-                curves.append(Curve(others(same[0].fixed), dict(sorted(points.items())), merit, held))
+                curves.append(Curve(others(same[0].fixed), dict(sorted(points.items())), merit, trials, held))
         if curves:
             yield max(curves, key=lambda curve: curve.merit)
 
@@ -120,7 +134,7 @@ def _history(row: Row) -> Curve:
         values, own = unit * np.array([seed[step][mean] for seed in seeds]), seeds[0][step].get(ci95)
         spread = half_width(values) if len(seeds) > 1 else own and unit * own
         points[step * row.fixed["meta_batch"]] = Cell(float(values.mean()), spread, len(seeds))
-    return Curve(row.fixed, points, trial.merit())
+    return Curve(row.fixed, points, trial.merit(), [trial])
 
 
 def _comparators(rows: list[Row], axis: Axis) -> list[Row]:

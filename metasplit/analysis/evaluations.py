@@ -1,6 +1,6 @@
 """The scores that `evaluate` added to the runs of a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,10 @@ class FurtherScore(NamedTuple):
     seeds: int
     score: Estimate
 
+    def protocol(self) -> tuple[str, str, str, int]:
+        """Equal for scores that can share a table."""
+        return self.data, self.split, self.batch_norm, self.episodes
+
 
 def further_scores(rows: list[Row]) -> Iterator[FurtherScore]:
     """Of the trials that validation chose, so that no trial is picked by one of these scores."""
@@ -40,6 +44,19 @@ def further_scores(rows: list[Row]) -> Iterator[FurtherScore]:
             counts = len(members[0][1].scores), len(by_seed)
             scores.append(FurtherScore(method, data, split, way, shot, batch_norm, changes, *counts, score))
         yield from sorted(scores, key=lambda one: (one.data, one.split, one.way or 0, one.shot or 0, one[5:8]))
+
+
+def with_own_tests(same: list[FurtherScore], rows: Mapping[str, Row]) -> Iterator[FurtherScore]:
+    """Adds each run's own test score where it has the protocol of these, so that a table has all its tasks."""
+    yield from same
+    for method in dict.fromkeys(one.method for one in same if not one.changes):
+        trial = rows[method].chosen
+        own, seeds, score = trial.settings, len(trial.seeds("test")), trial.estimate("test")
+        task = own["data.name"], "test", own.get("way"), own.get("shot"), own["eval.batch_norm"], ""
+        if score and "way" in own:
+            test = FurtherScore(method, *task, own["eval.episodes"], seeds, score)
+            if test.protocol() == same[0].protocol() and all(one[:7] != test[:7] for one in same):
+                yield test
 
 
 def _key(run: FinishedRun, evaluation: Evaluation) -> tuple[Any, ...]:

@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from metasplit.analysis.caveats import Caveats
 from metasplit.analysis.tables import Table
 from metasplit.intervals import Estimate
+
+NO_CAVEATS = Caveats()
 
 
 class Cell(NamedTuple):
@@ -30,6 +33,7 @@ class Grid:
     """By row and column. The rows are in the order of their first cells."""
     columns: list[str]
     remarks: str = ""
+    caveats: Caveats = NO_CAVEATS
     is_difference: bool = False
 
     @property
@@ -52,6 +56,7 @@ class Grid:
             f"Mean ± {intervals(self.cells.values(), '* has')}.",
             f"Brackets give the seeds of a cell with fewer than {max(seeds)}." * (len(seeds - {1}) > 1),
             self.remarks,
+            *self.caveats.sentences(),
         ]
         lines = [[row, *(text(self.cells.get((row, column))) for column in self.columns)] for row in self.rows]
         return Table(" ".join(filter(None, sentences)), [self.corner, *self.columns], lines)

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from metasplit.analysis.grouping import Keys, Row, differing_keys, group
+from metasplit.analysis.grouping import Keys, Row, differing_keys, group, tasks_seen
 
 IN_THE_NAME = ("method.name", "n1", "n2")
 SPLIT = "n1/n2"
-TRIED_FIRST = (SPLIT, "pretrain.epochs", "train_tasks", "model.name")
-WHERE_ABSENT = {"pretrain.epochs": 0, "train_queries": 1}
+PRETRAINED = "pretrain.epochs"
+TRIED_FIRST = (SPLIT, PRETRAINED, "train_tasks", "model.name")
+WHERE_ABSENT = {PRETRAINED: 0, "train_queries": 1}
 
 
 def title(rows: list[Row]) -> str:
@@ -41,7 +42,7 @@ def model_name(settings: Keys) -> str:
 def method_name(settings: Keys) -> str:
     if settings["steps"] or settings["method.name"] == "baseline":
         return settings["method.name"]
-    if settings.get("pretrain.epochs"):
+    if settings.get(PRETRAINED):
         return f"{settings['method.name']}, no episodes"
     return "untrained" if settings["init_from"] is None else "init_from, not trained further"
 
@@ -90,6 +91,13 @@ def short_name(settings: Keys, keys: Sequence[str]) -> Name:
     return Name(arm(settings) if SPLIT in keys else method_name(settings), tuple(details))
 
 
+def training(settings: Keys) -> tuple[str, ...]:
+    """What most decides a score, besides the data, the task and the method."""
+    head = "ridge head" if settings.get("inner.optimizer") == "ridge" else "gradient steps"
+    start = _detail(PRETRAINED, settings.get(PRETRAINED))
+    return model_name(settings), head, start, f"{tasks_seen(settings):,} tasks seen"
+
+
 def name_order(settings: Keys, keys: Sequence[str]) -> list[Any]:
     """Numbers by their size, and null after them."""
     values = [settings["n1"] if key == SPLIT else _value(settings, key) for key in keys]
@@ -107,7 +115,7 @@ def _value(settings: Keys, key: str) -> Any:
 
 
 def _detail(key: str, value: Any) -> str:
-    if key == "pretrain.epochs":
+    if key == PRETRAINED:
         return f"pre-trained for {shown(value)} epoch{'s' * (value != 1)}" if value else "from scratch"
     if key == "train_tasks":
         return f"{value} tasks" if value else "every task new"

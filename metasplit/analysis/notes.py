@@ -47,7 +47,8 @@ def _remarks(row: Row, is_alone: bool) -> Iterator[tuple[str, str]]:
 
 
 def _compared_with_none(group: Group) -> set[Row]:
-    scored = {row for row in group.rows if row.fixed["steps"] and row.chosen.seeds("test")}
+    methods = (row for row in group.rows if row.fixed["steps"] or row.fixed["method.name"] == "baseline")
+    scored = {row for row in methods if row.chosen.seeds("test")}
     return scored - {row for one in group.comparisons for row in (one.first, one.second)} if len(scored) > 1 else set()
 
 

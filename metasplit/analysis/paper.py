@@ -1,14 +1,14 @@
 """The compact tables: methods by way and shot, and their differences."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from metasplit.analysis.caveats import caveats
+from metasplit.analysis.caveats import Caveats, also_differ, tuning
 from metasplit.analysis.comparisons import Comparison, has_split
-from metasplit.analysis.evaluations import further_scores
+from metasplit.analysis.evaluations import FurtherScore, further_scores, with_own_tests
 from metasplit.analysis.grids import Cell, Grid
-from metasplit.analysis.grouping import PROTOCOL, Row, differing_keys, group
+from metasplit.analysis.grouping import PROTOCOL, Keys, Row, group
 from metasplit.analysis.labels import (
     SPLIT,
     Name,
@@ -54,7 +54,8 @@ class Page:
             if (score := row.chosen.estimate("test"))
         }
         cells = {(str(self.name[row]), self.column[row]): cell for row, cell in scored.items()}
-        grid = Grid(f"test {self.metric}", self.subject, "method", cells, self.columns, self._remarks())
+        caveats = self._caveats(self.rows)
+        grid = Grid(f"test {self.metric}", self.subject, "method", cells, self.columns, self._remarks(), caveats)
         methods, details = ({self.name[row][part] for row in scored} for part in (0, 1))
         if len(self.groups) > 1 or len(details) < 2 or len(methods) * len(details) > 1.25 * len(scored):
             return grid
@@ -70,7 +71,8 @@ class Page:
             (_pair(self.name[c.first], self.name[c.second]), self.column[c.first]): cell_of(c) for c in comparisons
         }
         quantity, remarks = f"paired difference in test {self.metric}", dagger(comparisons) + self._remarks()
-        return Grid(quantity, self.subject, "difference", cells, self.columns, remarks.strip(), is_difference=True)
+        caption = remarks.strip(), self._caveats(self.rows)
+        return Grid(quantity, self.subject, "difference", cells, self.columns, *caption, is_difference=True)
 
     def comparisons(self) -> list[Comparison]:
         """Those of two methods, by method, and then those within one."""
@@ -85,21 +87,21 @@ class Page:
     def further(self) -> Iterator[Grid]:
         """What `evaluate` added."""
         for own in self.groups:
-            name = {label: str(self.name[row]) for row, label in labels(own.rows).items()}
-            for same in group(
-                further_scores(own.rows), lambda one: (one.data, one.split, one.batch_norm, one.episodes)
-            ):
-                first, trained = same[0], own.rows[0].fixed
+            rows, trained = {label: row for row, label in labels(own.rows).items()}, own.rows[0].fixed
+            for same in group(further_scores(own.rows), FurtherScore.protocol):
+                shown = list(dict.fromkeys(rows[one.method] for one in same))
+                scores = sorted(with_own_tests(same, rows), key=lambda one: shown.index(rows[one.method]))
                 cells = {
-                    (
-                        ", ".join(filter(None, [name[one.method], one.changes])),
-                        task({"way": one.way, "shot": one.shot} if one.way else trained),
-                    ): Cell.of(one.score, one.seeds)
-                    for one in same
+                    (", ".join(filter(None, [str(self.name[rows[one.method]]), one.changes])), _task(one, trained)): (
+                        Cell.of(one.score, one.seeds)
+                    )
+                    for one in scores
                 }
-                subject = f"{first.data}, {first.split} classes, {first.batch_norm}, {first.episodes} episodes"
-                columns = list(dict.fromkeys(column for _, column in cells))
-                yield Grid(self.metric, subject, "method", cells, columns, f"Trained on {self.data}, {task(trained)}.")
+                subject = "{}, {} classes, {}, {} episodes".format(*same[0].protocol())
+                by_size = sorted(scores, key=lambda one: (one.way or 0, one.shot or 0))
+                columns = list(dict.fromkeys(_task(one, trained) for one in by_size))
+                remarks = f"Trained on {self.data}, {task(trained)}. {self._rows_also_differ([shown])}".strip()
+                yield Grid(self.metric, subject, "method", cells, columns, remarks, self._caveats(shown))
 
     @staticmethod
     def _column(row: Row, tasks: Counter[str]) -> str:
@@ -107,19 +109,27 @@ class Page:
         return f"{name}, {way}-way validation" if way and tasks[name] > 1 else name
 
     def _remarks(self) -> str:
-        """Short names must not pass unequal rows off as a matched comparison."""
-        trained = ([row.chosen.settings for row in one.rows if row.fixed["steps"]] for one in self.groups)
-        named = (*self.keys, *OF_THE_SPLIT, "eval.val_", *["pretrain."] * ("pretrain.epochs" in self.keys))
-        unsaid = dict.fromkeys(key for own in trained for key in differing_keys(own) if not key.startswith(named))
-        tuned = any(len(row.trials) > 1 for row in self.rows)
-        also = f"Rows also differ in {', '.join(unsaid)}." * bool(unsaid)
-        warnings = caveats({row: str(name) for row, name in self.name.items()})
-        return " ".join(filter(None, ["Validation chose each row's settings." * tuned, also, *warnings]))
+        """Short names must not pass unequal runs off as a matched comparison, of methods or of tasks."""
+        in_full = {row: str(self.name[row]) + f", {self.column[row]}" * (len(self.groups) > 1) for row in self.rows}
+        across = also_differ("Columns", group(self.rows, self.name.get), with_the_task(self.rows))
+        return " ".join(filter(None, [tuning(in_full), self._rows_also_differ(g.rows for g in self.groups), across]))
+
+    def _rows_also_differ(self, columns: Iterable[list[Row]]) -> str:
+        return also_differ("Rows", columns, (*self.keys, *OF_THE_SPLIT, "eval.val_"))
+
+    def _caveats(self, rows: list[Row]) -> Caveats:
+        return Caveats.of((str(self.name[row]), row.chosen) for row in rows)
 
 
 def pages(study: Study) -> list[Page]:
     shared = [key for key in PROTOCOL if key not in IN_A_COLUMN]
     return [Page(same) for same in group(study.groups, lambda one: [one.rows[0].fixed.get(key) for key in shared])]
+
+
+def with_the_task(rows: list[Row]) -> list[str]:
+    """The keys that a task's name accounts for."""
+    follow = [key for key in ("way", "shot") if all(r.fixed.get(f"train_{key}") == r.fixed.get(key) for r in rows)]
+    return [*IN_A_COLUMN, "n1", "n2", "eval.val_", *(f"train_{key}" for key in follow)]
 
 
 def dagger(comparisons: list[Comparison]) -> str:
@@ -130,6 +140,10 @@ def dagger(comparisons: list[Comparison]) -> str:
 
 def cell_of(one: Comparison) -> Cell:
     return Cell.of(one.difference, one.seeds, one.is_clear)
+
+
+def _task(one: FurtherScore, trained: Keys) -> str:
+    return task({"way": one.way, "shot": one.shot} if one.way else trained)
 
 
 def _pair(first: Name, second: Name) -> str:

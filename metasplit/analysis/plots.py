@@ -22,6 +22,7 @@ ARMS = {"train-train": "#0072B2", "train-train-implicit": "#009E73", "train-val"
 COLOURS = ("#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS, DASHES = "osD^v<>PX*", ("-", "--", "-.", ":")
 WIDTH = 5.5  # inches
+ROW_NAME = 44  # characters a line
 STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -37,12 +38,14 @@ UNDATED: dict[str, Any] = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Da
 def render(content: Chart | Grid, formats: Sequence[str]) -> dict[str, bytes]:
     """The same content always gives the same bytes."""
     files = {}
+    # A picture that was copied elsewhere can then be checked against its runs.
+    metadata = UNDATED | ({"png": {"Description": content.table().markdown()}} if isinstance(content, Grid) else {})
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = draw(content)
         for suffix in formats:
             buffer = io.BytesIO()
-            figure.savefig(buffer, format=suffix, dpi=200, metadata=UNDATED[suffix])
+            figure.savefig(buffer, format=suffix, dpi=200, metadata=metadata[suffix])
             figure.set_layout_engine("none")  # laying out is most of the time, and once is enough
             files[suffix] = buffer.getvalue()
     return files
@@ -54,13 +57,15 @@ def draw(content: Chart | Grid) -> Figure:
         cells = content.cells()
     else:
         names, cells = content.columns, list(content.cells.values())
-        height = 1.0 + len(content.rows) * max(0.3, 0.1 * len(names))
+        tallest = max(len(_wrapped(row, ROW_NAME).splitlines()) for row in content.rows)
+        height = 1.0 + len(content.rows) * max(0.3, 0.1 * len(names), 0.14 * tallest + 0.02)
     across = max(1, min(len(names), 95 // (8 + max(map(len, names)))))
-    lines = sum(len(_wrapped(name, 85).splitlines()) for name in names) / across
+    title = [_wrapped(content.subject, 85), intervals(cells, "hollow is"), *content.caveats.in_brief()]
+    lines = sum(len(_wrapped(name, 85).splitlines()) for name in names) / across + "\n".join(title).count("\n") - 1
     figure = Figure(figsize=(WIDTH, height + 0.16 * lines), layout="constrained")
     axes = figure.subplots()
     handles = _draw_curves(axes, content) if isinstance(content, Chart) else _draw_grid(axes, content)
-    figure.suptitle(f"{_wrapped(content.subject, 85)}\n{intervals(cells, 'hollow is')}", fontsize=8)
+    figure.suptitle("\n".join(title), fontsize=8)
     figure.legend(
         handles, [_wrapped(name, 85) for name in names], loc="outside lower center", ncols=across, frameon=False
     )
@@ -117,7 +122,7 @@ def _draw_grid(axes: Axes, grid: Grid) -> list[Any]:
         axes.axhspan(y - 0.5, y + 0.5, color="0.96", linewidth=0, zorder=0)
     if grid.is_difference:
         axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(rows)), [_wrapped(row, 40) for row in rows])
+    axes.set_yticks(range(len(rows)), [_wrapped(row, ROW_NAME) for row in rows])
     axes.tick_params(axis="y", length=0)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=grid.quantity)
     return handles

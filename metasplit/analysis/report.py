@@ -74,12 +74,11 @@ class Report:
             "evaluations.csv": _csv(self._records(further_records)),
             **{f"{name}.tex": latex_document([grid.table()], [], name) for name, grid in self.grids.items()},
         }
+        texts |= {one.path: one.text for one in map(winner, self._chosen_settings())}
         files = {name: text.encode(errors="replace") for name, text in texts.items()} | self._plots(formats)
         for name, content in files.items():
             write_atomically(folder / name, content)
         _remove_earlier(folder, files)
-        for settings in self._chosen_settings():
-            winner(settings).write(folder)
 
     def _compact(self) -> list[Table]:
         return [_in(name.rpartition("/")[0], grid.table()) for name, grid in self.grids.items()]

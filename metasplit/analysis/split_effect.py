@@ -1,25 +1,35 @@
 """The effect of the split, across studies."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from metasplit.analysis.caveats import caveats
+from metasplit.analysis.caveats import Caveats, also_differ
 from metasplit.analysis.comparisons import Comparison, has_split
 from metasplit.analysis.grids import Grid
 from metasplit.analysis.grouping import TUNABLE, Row, differing_keys, group
-from metasplit.analysis.paper import OF_THE_SPLIT, Page, cell_of, dagger
+from metasplit.analysis.labels import PRETRAINED, training
+from metasplit.analysis.paper import OF_THE_SPLIT, Page, cell_of, dagger, with_the_task
 
 WITHOUT_A_SPLIT = ["train-train", "train-train-implicit"]
 LENGTH = "model.feature_length"
+IN_THE_NAMES = ("data.name", "data.fingerprint", "model.name", "inner.optimizer", PRETRAINED, "steps", "train_tasks")
 
 
 class Effect(NamedTuple):
     study: str
-    where: str
-    """The data and the task."""
+    data: str
+    task: str
     details: list[str]
     comparison: Comparison
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return self.data, self.task, *training(self.comparison.first.fixed)
+
+    @property
+    def seeds(self) -> set[int]:
+        return set.intersection(*(set(row.chosen.seeds("test")) for row in self.comparison.rows))
 
 
 def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
@@ -27,30 +37,54 @@ def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
     quantity = min(page.metric for _, own in studies for page in own)  # accuracies and losses cannot share an axis
     found = _without_repeats([effect for study, own in studies for effect in _effects(study, own, quantity)])
     several = len({one.study for one in found}) > 1
-    usual = next(iter(Counter(one.where for one in found if one.details or several).most_common(1)), [""])[0]
+    usual = _usual(one.conditions for one in found if one.details or several)
+    varied = [value for value in usual if any(value not in one.conditions for one in found)]
     cells, tuned = {}, []
     names: dict[Row, str] = {}
-    for same in group(found, lambda one: (one.study, one.where, one.details)):
-        study, where, details, _ = same[0]
+    for same in group(found, lambda one: (one.study, one.conditions, one.details)):
+        study, data, task, details, _ = same[0]
         own = [key for one in same for key in _tuned_apart(one.comparison)]
-        what = ", ".join([where] * (where != usual) + details)
-        name = (": ".join(filter(None, [study * several, what])) or where) + " (tuned apart)" * bool(own)
+        what = ", ".join(dict.fromkeys([*details, *_departures(same[0], found, usual)]))
+        name = (": ".join(filter(None, [study * several, what])) or f"{data}, {task}") + " (tuned apart)" * bool(own)
         tuned += own
         for *_, one in same:
             cells[name, f"train-val - {one.second.fixed['method.name']}"] = cell_of(one)
             names |= {row: f"{row.fixed['method.name']} in {name}" for row in one.rows}
-    subject = "the gain from the split" + f" ({usual} unless shown)" * bool(usual)
+    stated = ", ".join(dict.fromkeys([*usual[:2], *varied]))
+    subject = "the gain from the split" + f" ({stated} unless shown)" * bool(stated)
     apart = f"Arms that were tuned apart also differ in {', '.join(dict.fromkeys(tuned))}. " * bool(tuned)
-    remarks = (dagger([one.comparison for one in found]) + apart + " ".join(caveats(names))).strip()
+    splits = [one.comparison.first for one in found]
+    given = (*with_the_task(splits), *OF_THE_SPLIT, *IN_THE_NAMES)
+    remarks = (dagger([one.comparison for one in found]) + apart + also_differ("Rows", [splits], given)).strip()
+    caveats = Caveats.of((name, row.chosen) for row, name in names.items())
     columns = sorted({column for _, column in cells})
-    return Grid(f"paired difference in test {quantity}", subject, "", cells, columns, remarks, is_difference=True)
+    return Grid(
+        f"paired difference in test {quantity}", subject, "", cells, columns, remarks, caveats, is_difference=True
+    )
+
+
+def _usual(conditions: Iterable[tuple[str, ...]]) -> list[str]:
+    return [Counter(values).most_common(1)[0][0] for values in zip(*conditions, strict=True)]
+
+
+def _departures(one: Effect, found: list[Effect], usual: list[str]) -> list[str]:
+    """From the usual conditions or, where the caption gives none, from any other row's."""
+    if usual:
+        return [value for value in one.conditions if value not in usual]
+    return [one.data, one.task, *(v for v in one.conditions[2:] if any(v not in o.conditions for o in found))]
 
 
 def _without_repeats(found: list[Effect]) -> list[Effect]:
     """Studies may share runs, which must not look like a second finding. The one with most seeds keeps them."""
     repeats = group(found, lambda one: [sorted(row.chosen.settings.items()) for row in one.comparison.rows])
-    fullest = {id(max(same, key=lambda one: one.comparison.seeds)) for same in repeats}
-    return [one for one in found if id(one) in fullest]
+    kept = set()
+    for same in repeats:
+        taken: set[int] = set()
+        for one in sorted(same, key=lambda one: -len(one.seeds)):
+            if not one.seeds & taken:
+                kept.add(id(one))
+                taken |= one.seeds
+    return [one for one in found if id(one) in kept]
 
 
 def _effects(study: str, own: list[Page], quantity: str) -> Iterator[Effect]:
@@ -61,7 +95,7 @@ def _effects(study: str, own: list[Page], quantity: str) -> Iterator[Effect]:
                 if page.column[one.first] == column and _isolates_the_split(one):
                     first, second = page.name[one.first], page.name[one.second]
                     details = list(dict.fromkeys([*first.method.split()[1:], *first.details, *second.details]))
-                    yield Effect(study, f"{data}, {column}", details, one)
+                    yield Effect(study, data, column, details, one)
 
 
 def _tuned_apart(one: Comparison) -> list[str]:

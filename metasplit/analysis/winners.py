@@ -22,9 +22,13 @@ class Winner(NamedTuple):
     name: str
     text: str
 
+    @property
+    def path(self) -> str:
+        return f"experiment/{self.name}.yaml"
+
     def write(self, folder: Path) -> str:
         """Returns the command that trains it."""
-        write_atomically(folder / "experiment" / f"{self.name}.yaml", self.text.encode())
+        write_atomically(folder / self.path, self.text.encode())
         return f"metasplit train -m --config-dir {shlex.quote(str(folder))} experiment={self.name} seed=0,1,2"
 
 

@@ -1,6 +1,7 @@
 """The compact tables, their LaTeX and their plots."""
 
 import itertools
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,7 +12,8 @@ from matplotlib.collections import LineCollection, PolyCollection
 import metasplit
 from metasplit.analysis import comparisons, labels
 from metasplit.analysis.plots import draw, render
-from metasplit.models.pretrained import overlap_warnings
+from metasplit.analysis.report import make_report
+from metasplit.models.pretrained import SEEN_IMAGENET, overlap_warnings
 from metasplit.models.settings import ModelSettings
 from tests.analysis.conftest import records
 
@@ -77,7 +79,7 @@ def test_a_score_from_before_the_first_episode_is_not_passed_off_as_the_methods(
         fake(0.5, 0.5, {"best_step": 2 * seed if name == "train-val" else 2}, seed=seed, pretrain__epochs=1.0, **arm)
     made = metasplit.report()
     for name in ("scores1", "differences1", "split_effect"):
-        kept = made.grids[name].remarks.partition("before the first episode for ")[2]
+        kept = made.grids[name].table().title.partition("before the first episode for ")[2]
         assert kept.startswith("train-val") and kept.endswith("(1 of 2 runs).") and "train-train" not in kept
     assert "pre-trained" in made.grids["scores1"].subject
     assert sum(problem.startswith("step 0: train-val") for problem in made.problems) == 1
@@ -89,6 +91,59 @@ def test_a_table_alone_has_its_label_its_backbone_and_the_imagenet_warning(fake,
     report()
     text = Path("runs/report/scores1.tex").read_text(encoding="ascii")
     assert all(part in text for part in (r"\label{tab:scores1}", "resnet18", "not new to the ImageNet weights"))
+
+
+def test_a_caption_names_what_else_changes_from_column_to_column(arms):
+    arms(shot=5, train_shot=5)
+    arms(shot=1, train_shot=1)
+    assert "Columns" not in metasplit.report().grids["scores1"].remarks
+    arms(shot=2, train_shot=2, steps=40, pretrain__epochs=1.0, pretrain__lr=0.1)
+    grids = metasplit.report().grids
+    assert all(
+        "Columns also differ in steps, pretrain.epochs." in grids[n].remarks for n in ("scores1", "differences1")
+    )
+
+
+def test_a_baseline_is_in_the_caption_and_the_notes(arms, fake):
+    arms()
+    fake(0.7, 0.7, method__name="baseline", steps=0, pretrain__epochs=1.0, model__filters=64, outer__lr=9.0)
+    made = metasplit.report()
+    assert made.grids["scores1"].remarks == "Rows also differ in model.filters, pretrain.epochs."
+    assert [note.split()[2] for note in made.problems if note.startswith("not compared")] == ["baseline"]
+
+
+def test_a_caption_counts_the_trials(arms, fake):
+    arms()
+    for seed in range(3):
+        fake(0.1, 0.1, seed=seed, lam=9.0)
+    assert "unequally many trials: train-val (2). The rest had one." in metasplit.report().grids["scores1"].remarks
+    arms(lam=9.0)
+    assert "each row's settings among 2 trials." in metasplit.report().grids["scores1"].remarks
+
+
+def test_the_effect_across_studies_names_each_rows_budget_and_head(arms):
+    arms("a", steps=10, meta_batch=100)
+    arms("b", steps=10, meta_batch=100, inner__optimizer="ridge")
+    arms("c", steps=30, meta_batch=100, model__filters=64)
+    effect = make_report(Path("runs"), studies=True).grids["split_effect"]
+    assert effect.rows == ["a", "b: ridge head", "c: 3,000 tasks seen"]
+    assert "gradient steps, 1,000 tasks seen unless shown" in effect.subject and "model.filters" in effect.remarks
+
+
+def test_other_seeds_of_the_same_arms_are_a_finding_and_the_same_seeds_are_not(fake):
+    for study, seeds in {"first": (0, 1, 2), "part": (0, 1), "second": (3, 4)}.items():
+        for seed, arm in itertools.product(seeds, ARMS.values()):
+            fake(0.5, 0.5, study=study, seed=seed, **arm)
+    assert make_report(Path("runs"), studies=True).grids["split_effect"].rows == ["first", "second"]
+
+
+def test_a_curve_and_every_plot_carry_the_caveats(fake):
+    fake(0.5, 0.5, {"best_step": 0}, lam=1.0)
+    fake(0.4, 0.4, {"best_step": 2}, lam=2.0)
+    made = metasplit.report()
+    assert "first episode for train-val at 1 (1 of 1 run)." in made.grids["table1_lam"].table().title
+    drawn = made.grids["scores1"], made.charts["table1_lam"], made.charts["table1_tasks_seen"]
+    assert ["before the first episode" in draw(one).get_suptitle() for one in drawn] == [True, True, False]
 
 
 def test_a_curve_over_lam_names_the_rate_that_it_holds(fake):
@@ -230,8 +285,16 @@ def test_scores_from_evaluate_name_only_the_changes_that_count(tiny):
     run = metasplit.train(**tiny | {"steps": 1, "inner.optimizer": "ridge"})
     metasplit.evaluate(run, shot=[1, 2])
     metasplit.evaluate(run, shot=1, lam=2.0)
-    assert lines("evaluations1")[0] == ["method", "3-way 1-shot", "3-way 2-shot"]
+    assert lines("evaluations1")[0] == ["method", "3-way 1-shot", "3-way 2-shot", "3-way 5-shot"]
+    assert [line[3] for line in lines("evaluations1")[1:]] == [lines("scores1")[1][1], ""]
     assert [line[0] for line in lines("evaluations1")[1:]] == ["train-train", "train-train, lam=2"]
+
+
+def test_scores_from_evaluate_keep_their_runs_caveats(tiny):
+    run = metasplit.train(**tiny | {"steps": 1})
+    metasplit.evaluate(run, shot=1)
+    (run.path / "results.json").write_text(json.dumps(run.results | {"warnings": [SEEN_IMAGENET]}))
+    assert "not new to the ImageNet weights" in metasplit.report().grids["evaluations1"].table().title
 
 
 def test_one_seeds_loss_over_training_has_its_interval():

@@ -7,6 +7,7 @@ import re
 import hydra
 import numpy as np
 import pytest
+from PIL import Image
 
 import metasplit
 from metasplit.commands import train
@@ -22,6 +23,9 @@ ARMS = "train-val", "train-train", "train-train-implicit"
 MODES = "transductive", "inductive"
 STUDIES = {
     "ridge": ("scores1", "differences1"),
+    "ridge-long": ("scores1", "differences1"),
+    "ridge-mini": ("scores1", "differences1"),
+    "ridge-pretrained": ("scores1", "split_effect"),
     "ridge-splits": ("scores1", "differences1"),
     "ridge-few-tasks": ("scores1", "split_effect"),
     "paper-cifar": ("scores1", "differences1"),
@@ -116,7 +120,11 @@ def markdown_rows(grid):
 
 
 def rank_rows():
-    runs = read("ridge/*/results.json")
+    return [line for study in ("ridge", "ridge-long", "ridge-mini") for line in rank_rows_of(study)]
+
+
+def rank_rows_of(study):
+    runs = read(f"{study}/*/results.json")
 
     def over_seeds(arm, shot, value):
         values = np.array([value(run) for run in runs if (run["method"], run["shot"]) == (arm, shot)])
@@ -192,5 +200,8 @@ def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
 
 def test_the_folder_is_small_and_reports_without_the_data():
     assert sum(path.stat().st_size for path in RESULTS.rglob("*") if path.is_file()) < 20e6
-    report = str(metasplit.report(RESULTS))
-    assert all(f"{100 * run['test']['accuracy']:.2f}" in report for run in read("fast/*/results.json"))
+    report = metasplit.report(RESULTS)
+    assert all(f"{100 * run['test']['accuracy']:.2f}" in str(report) for run in read("fast/*/results.json"))
+    with Image.open(REPOSITORY / "docs/images/split-effect.png") as picture:
+        drawn = picture.info.get("Description")
+    assert drawn == report.grids["split_effect"].table().markdown(), "Copy split_effect.png from the report."

@@ -52,7 +52,7 @@ def headline_rows():
         for one in card["evaluations"] + read("fast/*/results.json") + read("fast/*/evaluations/*.json")
     }
     assert {one["episodes"] for one in scores.values()} == {2000}
-    cells = {("mini-imagenet", 20, 5, "inductive"): "not measured"} | {key: figure(one) for key, one in scores.items()}
+    cells = {key: figure(one) for key, one in scores.items()}
     return [
         row(DATA[data], f"{way}-way {shot}-shot", *(cells[data, way, shot, mode] for mode in MODES))
         for data, way, shot in sorted({key[:3] for key in scores})

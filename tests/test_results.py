@@ -201,7 +201,8 @@ def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
 def test_the_folder_is_small_and_reports_without_the_data():
     assert sum(path.stat().st_size for path in RESULTS.rglob("*") if path.is_file()) < 20e6
     report = metasplit.report(RESULTS)
-    assert all(f"{100 * run['test']['accuracy']:.2f}" in str(report) for run in read("fast/*/results.json"))
+    text = str(report)
+    assert all(f"{100 * run['test']['accuracy']:.2f}" in text for run in read("fast/*/results.json"))
     with Image.open(REPOSITORY / "docs/images/split-effect.png") as picture:
         drawn = picture.info.get("Description")
     assert drawn == report.grids["split_effect"].table().markdown(), "Copy split_effect.png from the report."

@@ -79,8 +79,12 @@ def has_split(row: Row) -> bool:
     return row.fixed["method.split"] != "whole"
 
 
+def shared_seeds(first: Row, second: Row) -> set[int]:
+    return set(first.chosen.seeds("test")) & set(second.chosen.seeds("test"))
+
+
 def _paired(first: Row, second: Row) -> Comparison | None:
-    seeds = sorted(set(first.chosen.seeds("test")) & set(second.chosen.seeds("test")))
+    seeds = sorted(shared_seeds(first, second))
     if not seeds or not _are_comparable(first, second):
         return None
     if len({row.chosen.runs[seeds[0]].results["test"]["fingerprint"] for row in (first, second)}) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from metasplit.analysis.caveats import Caveats, also_differ
-from metasplit.analysis.comparisons import Comparison, has_split
+from metasplit.analysis.comparisons import Comparison, has_split, shared_seeds
 from metasplit.analysis.grids import Grid
 from metasplit.analysis.grouping import TUNABLE, Row, differing_keys, group
 from metasplit.analysis.labels import PRETRAINED, training
@@ -27,10 +27,6 @@ class Effect(NamedTuple):
     def conditions(self) -> tuple[str, ...]:
         return self.data, self.task, *training(self.comparison.first.fixed)
 
-    @property
-    def seeds(self) -> set[int]:
-        return set.intersection(*(set(row.chosen.seeds("test")) for row in self.comparison.rows))
-
 
 def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
     """train-val less each arm without a split, wherever the two differ in nothing else but their tuning."""
@@ -38,19 +34,20 @@ def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
     found = _without_repeats([effect for study, own in studies for effect in _effects(study, own, quantity)])
     several = len({one.study for one in found}) > 1
     usual = _usual(one.conditions for one in found if one.details or several)
-    varied = [value for value in usual if any(value not in one.conditions for one in found)]
+    counts = Counter(value for one in found for value in set(one.conditions))
+    varied = {value for value, count in counts.items() if count < len(found)}
     cells, tuned = {}, []
     names: dict[Row, str] = {}
     for same in group(found, lambda one: (one.study, one.conditions, one.details)):
         study, data, task, details, _ = same[0]
         own = [key for one in same for key in _tuned_apart(one.comparison)]
-        what = ", ".join(dict.fromkeys([*details, *_departures(same[0], found, usual)]))
+        what = ", ".join(dict.fromkeys([*details, *_departures(same[0], usual, varied)]))
         name = (": ".join(filter(None, [study * several, what])) or f"{data}, {task}") + " (tuned apart)" * bool(own)
         tuned += own
         for *_, one in same:
             cells[name, f"train-val - {one.second.fixed['method.name']}"] = cell_of(one)
             names |= {row: f"{row.fixed['method.name']} in {name}" for row in one.rows}
-    stated = ", ".join(dict.fromkeys([*usual[:2], *varied]))
+    stated = ", ".join(dict.fromkeys([*usual[:2], *(value for value in usual if value in varied)]))
     subject = "the gain from the split" + f" ({stated} unless shown)" * bool(stated)
     apart = f"Arms that were tuned apart also differ in {', '.join(dict.fromkeys(tuned))}. " * bool(tuned)
     splits = [one.comparison.first for one in found]
@@ -67,11 +64,11 @@ def _usual(conditions: Iterable[tuple[str, ...]]) -> list[str]:
     return [Counter(values).most_common(1)[0][0] for values in zip(*conditions, strict=True)]
 
 
-def _departures(one: Effect, found: list[Effect], usual: list[str]) -> list[str]:
+def _departures(one: Effect, usual: list[str], varied: set[str]) -> list[str]:
     """From the usual conditions or, where the caption gives none, from any other row's."""
     if usual:
         return [value for value in one.conditions if value not in usual]
-    return [one.data, one.task, *(v for v in one.conditions[2:] if any(v not in o.conditions for o in found))]
+    return [one.data, one.task, *(value for value in one.conditions[2:] if value in varied)]
 
 
 def _without_repeats(found: list[Effect]) -> list[Effect]:
@@ -80,10 +77,11 @@ def _without_repeats(found: list[Effect]) -> list[Effect]:
     kept = set()
     for same in repeats:
         taken: set[int] = set()
-        for one in sorted(same, key=lambda one: -len(one.seeds)):
-            if not one.seeds & taken:
+        for one in sorted(same, key=lambda one: -one.comparison.seeds):
+            seeds = shared_seeds(*one.comparison.rows)
+            if not seeds & taken:
                 kept.add(id(one))
-                taken |= one.seeds
+                taken |= seeds
     return [one for one in found if id(one) in kept]
 
 

@@ -32,7 +32,7 @@ Way = Annotated[int, Range(2)]
 class OuterSettings(Section):
     prefix = "outer."
     lr: Positive = setting(0.002, WEIGHTS)
-    optimizer: Literal["adam", "sgd"] = setting("adam", WEIGHTS)
+    optimizer: Literal["adam", "sgd", "muon"] = setting("adam", WEIGHTS)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", WEIGHTS)
     clip: Positive | None = setting(10.0, WEIGHTS)
     learn_head: bool = setting(True, WEIGHTS)

@@ -1,20 +1,21 @@
 """The outer update. Unlike `torch.optim`, it can drop a non-finite step without asking the host."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from metasplit.config.settings import OuterSettings
+from metasplit.models.base import Weights
 from metasplit.models.layout import Layout
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # of Jordan et al. (2024), for five rounds
 MUON_RATE = 4  # as a multiple of Adam's, for its steps and its decay alike
 
-Precondition = Callable[[Tensor, Tensor, Tensor], None]
+Precondition = Callable[[Tensor, Tensor, Tensor | None], None]
 """Overwrites parts of a step's direction, from the momentum and the decay."""
 
 
@@ -44,32 +45,36 @@ def outer_update(
     if settings.clip is not None:
         gradient = gradient * (settings.clip / norm).clamp_max(1)
     direction, first, second, updates = gradient, state.first_moment, state.second_moment, state.updates + 1
-    if settings.optimizer == "adam":
+    if settings.optimizer != "sgd":
         first, second = first.lerp(gradient, 1 - BETAS[0]), second.lerp(gradient.square(), 1 - BETAS[1])
         first_bias, second_bias = (1 - beta ** updates.double() for beta in BETAS)
         direction = first / first_bias / ((second / second_bias).sqrt() + EPSILON)
-    if decay is not None:
-        shrinking = decay * state.w0
+    shrinking = None if decay is None else decay * state.w0
+    if shrinking is not None:
         direction = direction + shrinking
-        if precondition:
-            precondition(direction, gradient.lerp(first, BETAS[0]), shrinking)
+    if precondition:
+        precondition(direction, gradient.lerp(first, BETAS[0]), shrinking)
     proposed = OuterState(state.w0 - rate * direction, first, second, updates)
     finite = norm.isfinite() & proposed.w0.isfinite().all()
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
 
 
-def muon(layout: Layout, names: Sequence[str]) -> Precondition:
-    """The named matrices follow their Nesterov momentum, with all its singular values brought near 1."""
+def muon(layout: Layout, head: Collection[str]) -> Precondition:
+    """The matrices between the first and the head follow their Nesterov momentum, with its singular values near 1."""
     alike: dict[torch.Size, list[str]] = {}
-    for name in names:
-        alike.setdefault(layout.shapes[name], []).append(name)
+    for name in [name for name, shape in layout.shapes.items() if len(shape) > 1][1:]:
+        if name not in head:
+            alike.setdefault(layout.shapes[name], []).append(name)
 
-    def precondition(*vectors: Tensor) -> None:
-        direction, momentum, shrinking = map(layout.unflatten, vectors)
+    def named(vector: Tensor) -> Weights:
+        return layout.unflatten(vector[: layout.size])  # a method's state may follow
+
+    def precondition(direction: Tensor, momentum: Tensor, shrinking: Tensor | None) -> None:
+        directions, momenta, decays = named(direction), named(momentum), {} if shrinking is None else named(shrinking)
         for group in alike.values():
-            steps = _orthogonalised(torch.stack([momentum[name].flatten(1) for name in group]))
+            steps = _orthogonalised(torch.stack([momenta[name].flatten(1) for name in group]))
             for name, step in zip(group, steps, strict=True):
-                direction[name].copy_(step.reshape(layout.shapes[name])).add_(shrinking[name]).mul_(MUON_RATE)
+                directions[name].copy_(step.reshape(layout.shapes[name])).add_(decays.get(name, 0)).mul_(MUON_RATE)
 
     return precondition
 

@@ -48,8 +48,7 @@ class PretrainingStep:
         self._decay = self._settings.weight_decay * self._vector(
             {name: torch.full(shape, float(name in matrices)) for name, shape in self.layout.shapes.items()}
         )
-        hidden = [name for name in matrices[1:] if name not in self._model.head]
-        self._precondition = muon(self.layout, hidden) if self._settings.optimizer == "muon" else None
+        self._precondition = muon(self.layout, self._model.head) if self._settings.optimizer == "muon" else None
 
     def __call__(self, state: OuterState, step: int) -> tuple[OuterState, Figures]:
         gradient, figures = self.gradient(state.w0, step)

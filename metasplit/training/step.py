@@ -12,7 +12,7 @@ from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
-from metasplit.training.optimizer import OuterState, outer_rate, outer_update
+from metasplit.training.optimizer import OuterState, muon, outer_rate, outer_update
 
 Figures = dict[str, Tensor]
 
@@ -57,6 +57,8 @@ class MetaStep:
         self._processes = Processes(setup.hardware.device)
         self._shape = Shape(*setup.settings.train_shape)
         self._problem = setup.problem(self._shape.way)
+        is_muon = setup.settings.outer.optimizer == "muon"
+        self._precondition = muon(self._problem.layout, self._model.head) if is_muon else None
         # Made once, since the executor keeps a graph for each function.
         self._functions = {
             diagnose: functools.partial(summed_gradients, self._problem, diagnose=diagnose)
@@ -71,7 +73,7 @@ class MetaStep:
         rate, decay = outer_rate(outer, step, self._settings.steps), None
         if outer.weight_decay:
             decay = outer.weight_decay * self._problem.learned_weights(state.w0)
-        state, norm = outer_update(state, gradient, rate, outer, decay)
+        state, norm = outer_update(state, gradient, rate, outer, decay, self._precondition)
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:

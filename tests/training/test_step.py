@@ -16,7 +16,7 @@ from metasplit.errors import MetasplitError
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime import hardware
-from metasplit.training.optimizer import OuterState, outer_rate, outer_update
+from metasplit.training.optimizer import MUON_RATE, OuterState, outer_rate, outer_update
 from tests.helpers import compute_of, relative_error, workload_of
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
@@ -236,3 +236,24 @@ def test_all_methods_see_the_same_episodes_and_a_pool_cycles(tiny):
         workload_of(tiny | {"method": method, "train_tasks": 3}) for method in ("train-train", "train-val")
     )
     assert torch.equal(first.step.tasks([0, 1, 2]).inputs, second.step.tasks([3, 4, 5]).inputs)
+
+
+@pytest.mark.parametrize("method", ["train-train", "meta-sgd"])
+@pytest.mark.parametrize("decay", [0, 0.5])
+def test_outer_muon_evens_out_the_hidden_filters_steps_and_leaves_the_rest_to_adam(tiny, method, decay):
+    moved, chosen = {}, {"method": method, "inner.steps": 1, "eval.inner_steps": 1, "precision": "float64"}
+    for optimizer in ("adam", "muon"):
+        workload = workload_of(tiny | chosen | {"outer.optimizer": optimizer, "outer.weight_decay": decay})
+        step, start, rate = workload.step, generic_weights(workload), workload.settings.outer.lr
+        with workload.running():
+            gradient = step.unpack(step.gradient(start, 0)[0]).weights
+            learned = step.unpack((start - step(OuterState.start(start), 0)[0].w0) / rate)
+        moved[optimizer] = learned.weights | learned.state
+    for name, found in moved["muon"].items():
+        if name in ("conv2.weight", "conv3.weight", "conv4.weight"):
+            u, _, v = torch.linalg.svd(gradient[name].flatten(1), full_matrices=False)
+            along = u.T @ (found / MUON_RATE - decay * step.unpack(start).weights[name]).flatten(1) @ v.T
+            assert relative_error(along, along.diag().diag()) < 1e-6
+            assert 0.6 < along.diag().median() <= along.diag().max() < 1.25
+        else:
+            assert torch.equal(found, moved["adam"][name])

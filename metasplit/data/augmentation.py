@@ -30,8 +30,12 @@ def draw_shifts(rng: np.random.Generator, count: int, size: int, mirrors: bool) 
 
 
 def shift(images: Tensor, source: Tensor) -> Tensor:
-    rows, columns = source[:, :, 0, :, None, None], source[:, :, 1, None, :, None]
-    return images.gather(2, rows.expand_as(images)).gather(3, columns.expand_as(images))
+    """Whole rows first, and then bytes along them: a gather of three channels at a time is five times as slow."""
+    (rows, columns), (size, _, channels) = source.flatten(0, 1).unbind(1), images.shape[2:]
+    rows = rows + size * torch.arange(len(rows), device=rows.device)[:, None]
+    moved = images.flatten(3).flatten(0, 2).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    places = channels * columns[..., None] + torch.arange(channels, device=rows.device)
+    return moved.gather(2, places.flatten(1)[:, None].expand_as(moved)).view(images.shape)
 
 
 def draw_crops(rng: np.random.Generator, count: int, size: int, mirrors: bool) -> np.ndarray:

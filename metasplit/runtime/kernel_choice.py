@@ -10,6 +10,7 @@ import torch
 
 from metasplit.errors import MetasplitError
 from metasplit.models.conv4 import Conv4Shape, conv4_kernels
+from metasplit.models.kernels.compiler import tiled_library
 from metasplit.models.kernels.native import native_supports
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.runtime.numerics import numerics
@@ -58,15 +59,16 @@ def choose_kernels(
 
 def _try_native(compute: ComputeSettings, conv4: Conv4Shape | None, device: torch.device, dtype: torch.dtype) -> str:
     if not (conv4 and device.type == "cpu" and native_supports(conv4.filters, conv4.size, dtype)):
-        raise Unsuited(
-            "need Conv-4 on the CPU in float32 or float64, images of at most 256 pixels a side, and "
-            "16, 32, … 128 filters"
-        )
+        raise Unsuited("need Conv-4 on the CPU, images of at most 256 pixels a side, and 16, 32, … 128 filters")
     try:
         conv4_kernels("native", conv4.filters, conv4.channels, dtype)
     except MetasplitError as error:
         raise Failed(f"are missing. {str(error).removesuffix('.')}") from error
-    return "They suit this run, and compiled."
+    if dtype != torch.bfloat16:
+        return "They suit this run, and compiled."
+    if tiled_library(conv4.filters, conv4.channels):
+        return "They suit this run, and multiply in bfloat16 with AMX."
+    return "They suit this run, but multiply in float32: bfloat16 needs AMX and a multiple of 32 filters."
 
 
 def _try_triton(compute: ComputeSettings, conv4: Conv4Shape | None, device: torch.device, dtype: torch.dtype) -> str:

@@ -126,7 +126,7 @@ def test_a_noexec_temporary_folder_is_not_blamed_on_the_compiler(tiny, monkeypat
         raise OSError(f"{path}: failed to map segment from shared object")
 
     monkeypatch.setenv("CC", "true")
-    monkeypatch.setattr(native, "_compile", native._compile.__wrapped__)
+    monkeypatch.setattr(native, "build", native.build.__wrapped__)
     monkeypatch.setattr(native, "ctypes", type("ctypes", (), vars(ctypes) | {"CDLL": load}))
     assert metasplit.train(**tiny).results["kernels"] == "portable"
     assert "noexec, set TMPDIR" in caplog.text and "Install gcc" not in caplog.text

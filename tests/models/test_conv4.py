@@ -76,6 +76,16 @@ def test_flat_backgrounds_whose_windows_tie_give_the_same_gradient(kernels):
     assert relative_error(fast.loss_and_gradient(weights)[1], autograd(plain, weights)) < 1e-10
 
 
+@pytest.mark.parametrize("last_weight", [0, 1])
+def test_the_backward_pass_is_skipped_only_behind_a_head_of_zeros(last_weight):
+    fast, plain, weights = make("native", 1, 16, 3, 32, torch.float64)
+    named = fast._layout.unflatten(weights)
+    named["head.weight"].zero_().view(-1)[-1], named["norm4.bias"][:] = last_weight, 1
+    wanted = autograd(plain, weights)
+    assert wanted[0, :10].any() == bool(last_weight)
+    assert relative_error(fast.loss_and_gradient(weights)[1], wanted) < 1e-10
+
+
 @pytest.mark.parametrize("kernels", ["portable", "native"])
 def test_a_nan_in_any_layer_reaches_the_loss(kernels):
     fast, _, weights = make(kernels, 1, 16, 3, 16, torch.float64)

@@ -1,25 +1,19 @@
-"""Conv-4's primitives in C, for one task on one CPU core. They are compiled for this CPU once in each process."""
+"""Conv-4's primitives in C, for one task on one CPU core."""
 
 import ctypes
-import functools
-import os
-import shlex
-import subprocess
-import tempfile
 import threading
 import weakref
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from metasplit.errors import MetasplitError
 from metasplit.models.kernels.autograd import Stem
+from metasplit.models.kernels.compiler import build, tiled_library
 from metasplit.models.kernels.memory import Spares, allocate
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Body
 
-C_TYPES = {torch.float32: "float", torch.float64: "double"}
+C_TYPES = {torch.bfloat16: "float", torch.float32: "float", torch.float64: "double"}
 
 
 def native_supports(filters: int, size: int, dtype: torch.dtype) -> bool:
@@ -28,11 +22,15 @@ def native_supports(filters: int, size: int, dtype: torch.dtype) -> bool:
 
 
 class NativeKernels(PortableKernels):
-    """The same operations as `PortableKernels`, for a single task."""
+    """The same operations as `PortableKernels`, for a single task.
+
+    In bfloat16 the maps stay in float32. Only the convolutions' factors are narrowed, and only on a CPU with AMX.
+    """
 
     def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
-        self._library = _compile(filters, channels, C_TYPES[dtype])
-        self._filters, self._taps, self._dtype = filters, 9 * channels + 1, dtype
+        tiled = tiled_library(filters, channels) if dtype == torch.bfloat16 else None
+        self._library = tiled or build(filters, channels, C_TYPES[dtype])
+        self._filters, self._taps, self._dtype = filters, 9 * channels + 1, torch.promote_types(dtype, torch.float32)
         self._patch = -(-self._taps // 16) * 16
         self._thread = threading.local()
         self._library.network_bytes.restype = ctypes.c_size_t
@@ -40,7 +38,7 @@ class NativeKernels(PortableKernels):
     def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         if len(inputs) != 1:
             raise ValueError("these kernels take one task; NativeChunks takes several")
-        return super().prepare(inputs, dtype)
+        return super().prepare(inputs, torch.promote_types(dtype, torch.float32))
 
     def conv(self, x: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
         y = self._empty(*_size(x))
@@ -147,7 +145,7 @@ class NativeKernels(PortableKernels):
     def _pooled_pair(self, x: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
         images, height, width = _size(x)
         pooled = self._empty(images, height // 2, width // 2)
-        return pooled, torch.empty_like(pooled, dtype=torch.int32) if choice is None else choice
+        return pooled, torch.empty_like(pooled, dtype=torch.int8) if choice is None else choice
 
     def _empty(self, images: int, height: int, width: int) -> Tensor:
         return torch.empty(images, self._filters, height, width, dtype=self._dtype, memory_format=torch.channels_last)
@@ -172,30 +170,3 @@ def _dense(feature_map: Tensor) -> Tensor:
 
 def _size(feature_map: Tensor) -> tuple[int, int, int]:
     return feature_map.shape[0], feature_map.shape[2], feature_map.shape[3]
-
-
-@functools.cache
-def _compile(filters: int, channels: int, real: str) -> ctypes.CDLL:
-    """Nothing is kept on disk, so a home folder shared by unlike cluster nodes never holds the wrong build."""
-    compiler = os.environ.get("CC", "cc")
-    flags = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
-    defines = [f"-DREAL={real}", f"-DFILTERS={filters}", f"-DCHANNELS={channels}"]
-    sources = sorted(Path(__file__).parent.glob("*.c"))
-    # Some disks keep a file for as long as it is loaded.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        library = Path(folder, "kernels.so")
-        try:
-            command = [*shlex.split(compiler), *flags, *defines, *map(str, sources), "-lm", "-o", str(library)]
-            subprocess.run(command, check=True, capture_output=True)
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
-            raise MetasplitError(
-                f"The C compiler {compiler!r} could not build the CPU kernels. Install gcc or clang, or set CC."
-            ) from error
-        try:
-            return ctypes.CDLL(str(library))
-        except OSError as error:
-            cause = str(error).removeprefix(f"{library}: ")
-            raise MetasplitError(
-                f"They were built, but cannot be loaded from {Path(folder).parent} ({cause}). If that is mounted "
-                "noexec, set TMPDIR to a folder that allows programs."
-            ) from error

@@ -17,7 +17,7 @@ class NativeChunks(Kernels):
         self._one, self._filters = NativeKernels(filters, channels, dtype), filters
 
     def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        images = inputs.to(dtype) / 255
+        images = inputs.to(torch.promote_types(dtype, torch.float32)) / 255
         return images.permute(0, 1, 4, 2, 3), *self._one.patch_moments(images)
 
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:

@@ -8,11 +8,12 @@
 
 #define EPSILON 1e-5
 enum { INPUTS = TAPS - 1, SQUARE = 9 * FILTERS * FILTERS, FIRST = FILTERS * (INPUTS + 2), LATER = SQUARE + 2 * FILTERS };
+enum { BODY = FIRST + 3 * LATER };
 
 typedef struct {
     int side;
     real *filter, *x, *z, *pooled, *y;
-    int32_t *choice;
+    int8_t *choice;
     real sign[FILTERS], mean[FILTERS], inverse_deviation[FILTERS], scale[FILTERS];
 } Block;
 
@@ -141,7 +142,7 @@ static double head(const real *w, const real *features, const int64_t *labels, r
 typedef struct {
     Fold folds[FILTERS];
     Block blocks[3];
-    int32_t *choice;
+    int8_t *choice;
     real *grad;
     _Alignas(64) real maps[];
 } Network;
@@ -158,7 +159,7 @@ void body_forward(const real *w, const real *x, const real *patch_mean, const re
     _Alignas(64) real folded[TAPS * FILTERS];
     real *memory = network->maps, *y = take_map(&memory, images, side / 2);
     network->grad = take_map(&memory, images, side / 2);
-    network->choice = (int32_t *)take_map(&memory, images, side / 2);
+    network->choice = (int8_t *)take_map(&memory, images, side / 2);
 
     fold_first_block(w, patch_mean, patch_covariance, network->folds, folded);
     stem(x, folded, y, network->choice, images, side, side, 1);
@@ -169,7 +170,7 @@ void body_forward(const real *w, const real *x, const real *patch_mean, const re
         block->filter = memory, memory += SQUARE;
         block->z = take_map(&memory, images, block->side);
         block->pooled = take_map(&memory, images, block->side / 2);
-        block->choice = (int32_t *)take_map(&memory, images, block->side / 2);
+        block->choice = (int8_t *)take_map(&memory, images, block->side / 2);
         block->y = y = take_map(&memory, images, block->side / 2);
         block_forward(block, w + FIRST + b * LATER, scratch, images);
     }
@@ -181,6 +182,12 @@ void body_backward(const real *w, const real *x, const real *patch_mean, const r
                    Network *network, Scratch *scratch, int images, int side) {
     _Alignas(64) real folded_grad[FILTERS * PATCH] = {0};
     if (output_grad) memcpy(network->grad, output_grad, output_size(images, side) * sizeof(real));
+    size_t zeros = 0;
+    while (zeros < output_size(images, side) && network->grad[zeros] == 0) zeros++;
+    if (zeros == output_size(images, side)) { /* behind a zero head, as in a task's first inner step */
+        memset(dw, 0, BODY * sizeof(real));
+        return;
+    }
     for (int b = 2; b >= 0; b--) block_backward(network->blocks + b, network->grad, dw + FIRST + b * LATER, scratch, images);
     stem_weight_grad(x, network->grad, network->choice, folded_grad, images, side, side);
     unfold_gradient(w, patch_mean, network->folds, folded_grad, dw);
@@ -189,7 +196,6 @@ void body_backward(const real *w, const real *x, const real *patch_mean, const r
 void loss_and_gradient(const real *w, const real *x, const real *patch_mean, const real *patch_covariance,
                        const int64_t *labels, real *loss, real *dw, Network *network, Scratch *scratch,
                        int images, int side, int way) {
-    enum { BODY = FIRST + 3 * LATER };
     body_forward(w, x, patch_mean, patch_covariance, NULL, network, scratch, images, side);
     *loss = head(w + BODY, network->blocks[2].y, labels, dw + BODY, network->grad, images, (side / 16) * (side / 16), way);
     body_backward(w, x, patch_mean, NULL, dw, network, scratch, images, side);

@@ -3,7 +3,7 @@
 
 /* pooled = a corner of each window of u: with `choose` the largest, recorded in `choice`; without, the recorded one.
  * sums[2][FILTERS] += the sums of u and of u * z over all pixels, those of an odd last row or column included. */
-void pool(const real *u, const real *z, real *pooled, int32_t *choice, double *sums,
+void pool(const real *u, const real *z, real *pooled, int8_t *choice, double *sums,
           int images, int height, int width, int choose) {
     FOR(n, images) FOR(row, height) {
         real row_sums[2 * FILTERS];
@@ -28,7 +28,7 @@ void pool(const real *u, const real *z, real *pooled, int32_t *choice, double *s
 }
 
 /* u = shift + scale * z, plus `pooled` at the recorded corner of each window. */
-void unpool(const real *pooled, const int32_t *choice, const real *shift, const real *scale, const real *z, real *u,
+void unpool(const real *pooled, const int8_t *choice, const real *shift, const real *scale, const real *z, real *u,
             int images, int height, int width) {
     FOR(n, images) FOR(row, height) FOR(column, width) {
         int in_window = row / 2 < height / 2 && column / 2 < width / 2, corner = row % 2 * 2 + column % 2;

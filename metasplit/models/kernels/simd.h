@@ -7,6 +7,9 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
@@ -20,7 +23,8 @@ typedef REAL real;
 enum { LANES = VECTOR_BYTES / sizeof(real), PAIR = FILTERS / LANES % 2 ? 1 : 2, REGISTERS = VECTOR_BYTES == 64 ? 32 : 16 };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 typedef __typeof__(_Generic((real)0, float: (int32_t)0, double: (int64_t)0)) mask __attribute__((vector_size(VECTOR_BYTES)));
-typedef int32_t choices __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int8_t choices __attribute__((vector_size(LANES), aligned(1), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define FOR(i, n) for (int i = 0; i < (n); i++)
@@ -57,5 +61,23 @@ INLINE vec chosen_corner(const vec corner[4], mask choice) {
     return (vec)picked;
 }
 
-INLINE mask load_choice(const int32_t *from) { return __builtin_convertvector(*(choices *)from, mask); }
-INLINE void store_choice(int32_t *to, mask choice) { *(choices *)to = __builtin_convertvector(choice, choices); }
+/* gcc would convert between bytes and floats' masks lane by lane. */
+INLINE mask load_choice(const int8_t *from) {
+#if defined(__AVX512F__)
+    if (LANES == 16) return (mask)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
+#elif defined(__AVX2__)
+    if (LANES == 8) return (mask)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
+#endif
+    return __builtin_convertvector(*(choices *)from, mask);
+}
+
+INLINE void store_choice(int8_t *to, mask choice) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if (LANES == 8) {
+        __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)choice), _mm256_extracti128_si256((__m256i)choice, 1));
+        _mm_storel_epi64((void *)to, _mm_packs_epi16(halves, halves));
+        return;
+    }
+#endif
+    *(choices *)to = __builtin_convertvector(choice, choices);
+}

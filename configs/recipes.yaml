@@ -38,25 +38,29 @@ short:
       pretrain: {lr: 0.02, batch: 32, cosine_scale: 16.0, augment: null}
 
 # Bai et al.'s network and protocol, from scratch. Theirs: Conv-4 with 32 filters, shot + 1 images of each class, the
-# even split, full-batch inner steps on all weights, and transductive batch norm. They give no other value, so all
-# that is set here is ours. Each of the two methods had six trials, on CIFAR-FS's validation classes.
+# even split, a higher training way, full-batch inner steps on all weights, and transductive batch norm. They give no
+# other value, so all that is set here is ours, from equally many trials of each method on CIFAR-FS's validation classes.
 paper:
   - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
     set:
       data: {augment: true}
-      steps: 6000
-      meta_batch: 16
-      inner: {steps: 4}
-      outer: {lr: 0.004, weight_decay: 0.02}
-      eval: {inner_steps: 10, every: 250, val_episodes: 600}
+      train_way: 20
+      steps: 4000
+      meta_batch: 4
+      inner: {steps: 3}
+      outer: {optimizer: muon, lr: 0.006, weight_decay: 0.05}
+      eval: {inner_steps: 10, every: 1000, val_episodes: 600}
   # Their network has no fixed feature length, but without one full-batch train-train gets worse as it trains.
-  # Long features under a large λ let the head move and hold the backbone back, so that four steps converge.
+  # Long features under a large λ let the head move and hold the backbone back, so that three steps converge.
   - data: *images
-    method: [train-train]
+    method: &penalised [train-train, train-val, train-train-implicit, cross-val]
+    set: {model: {feature_length: 300.0}, lam: 500.0, inner: {lr: 0.0016}, cg: {damping: 0.0}}
+  # A folder may have few classes, so it trains at the test's way.
+  - data: [folder]
+    set: {train_way: null, meta_batch: 16}
+  - data: [folder]
+    method: *penalised
     set: {model: {feature_length: 100.0}, lam: 200.0, inner: {lr: 0.004}}
-  - data: *images
-    method: [train-val, train-train-implicit, cross-val]
-    set: {model: {feature_length: 30.0}, lam: 15.0, inner: {lr: 0.03}, cg: {damping: 15.0}}
   - data: *images
     method: [baseline]
     set: {steps: 0}

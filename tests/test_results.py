@@ -77,14 +77,17 @@ def fast_trial_rows():
 
 
 def paper_trial_rows():
+    keys = "train_way", "model.feature_length", "lam", "inner.lr", "inner.steps", "cg.damping", "outer.lr"
+    runs = read("paper-tuning/*/results.json")
+    assert 2 * sum(run["method"] == "train-val" for run in runs) == len(runs)
     return [
         row(
             f"`{run['method']}`",
-            *(f"{run['identity'][key]:g}" for key in ("model.feature_length", "lam", "inner.lr")),
-            figure(run["val"]),
+            *(f"{run['identity'][key]:g}" if key in run["identity"] else "" for key in keys),
+            f"{100 * run['val']['accuracy']:.1f}",
             f"{run['diagnostics']['stationarity']:.2f}",
         )
-        for run in read("paper-tuning/*/results.json")
+        for run in sorted(runs, key=lambda run: (run["method"], run["val"]["accuracy"]))
     ]
 
 

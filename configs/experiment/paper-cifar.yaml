@@ -1,5 +1,5 @@
 # @package _global_
-# iMAML against Meta-MinibatchProx with recipe=paper, on CIFAR-FS and with a sixth of the recipe's tasks.
+# iMAML against Meta-MinibatchProx with recipe=paper, on CIFAR-FS and with a quarter of the recipe's tasks.
 defaults:
   - override /data: cifar-fs
   - override /recipe: paper

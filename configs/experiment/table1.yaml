@@ -1,6 +1,6 @@
 # @package _global_
 # Table 1 of Bai et al. (2021): both methods in all eight columns. recipes.yaml says which settings are theirs.
-# They train at a higher way, but give no number, and their own example has 5 ways.
+# They train at a higher way, but give no number. Ours is 20, also in the 20-way columns.
 defaults:
   - override /recipe: paper
 

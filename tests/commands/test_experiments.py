@@ -122,7 +122,7 @@ def test_the_tables_take_the_papers_recipe_with_the_same_tasks_for_both_methods(
     task = {"data": whole.data.name, "way": whole.way, "shot": whole.shot, "recipe": "paper"}
     assert whole == compose(task | {"method": "train-train"})
     assert split == second_table == compose(task | {"method": "train-val"})
-    assert whole.train_shape == split.train_shape == (whole.way, whole.shot + 1)
+    assert whole.train_shape == split.train_shape == (20, whole.shot + 1)
     assert (whole.steps, whole.meta_batch, whole.inner.batch) == (split.steps, split.meta_batch, None)
 
 

@@ -39,7 +39,7 @@ def multiply_adds(workload: Workload, work: list[Passes], as_the_c_kernels: bool
 def peak_multiply_adds(workload: Workload, threads: int) -> float:
     """In a second: the best of a large matrix product and, with a C compiler, of a loop that stays in registers.
 
-    On a GPU it is the float32 units' peak. The tensor cores, which the Triton kernels use, have a higher one.
+    It is the float32 units' peak. AMX and the tensor cores, which the Triton kernels use, have a higher one.
     """
     device, dtype = workload.hardware.device, workload.hardware.weight_dtype
     side = 8192 if device.type == "cuda" else 1024
@@ -61,14 +61,15 @@ class Convolutions:
 
     def __init__(self, workload: Workload, passes: Passes) -> None:
         hardware, data, filters = workload.hardware, workload.settings.data, workload.settings.model.filters
-        native = hardware.kernels == "native"
-        self._kernels = NativeKernels(filters, data.channels, hardware.weight_dtype) if native else PortableKernels()
+        native, precision = hardware.kernels == "native", hardware.activation_dtype
+        self._kernels = NativeKernels(filters, data.channels, precision) if native else PortableKernels()
+        dtype = hardware.weight_dtype if native else precision  # the C kernels' maps are never bfloat16
         self._tasks = min(workload.executor.chunk, workload.settings.meta_batch)
         self._turns, tasks = (self._tasks, 1) if native else (1, self._tasks)
         self._passes, images = passes, passes.images
 
         def random(*shape: int) -> Tensor:
-            return torch.randn(shape, dtype=hardware.activation_dtype).contiguous(memory_format=torch.channels_last)
+            return torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last)
 
         self._images = random(images, tasks * data.channels, data.size, data.size)
         self._maps = [random(images, tasks * filters, data.size >> b, data.size >> b) for b in range(1, BLOCKS)]

@@ -41,7 +41,7 @@ def race(
         }
         if way.workload:
             row["cuda_graphs"] = way.workload.executor.graph_states()
-            if way.workload.hardware.kernels == "native":
+            if way.workload.hardware.kernels == "native" and workload.hardware.precision != "bfloat16":
                 row["executed_share_of_peak"] = rate * multiply_adds(workload, work, as_the_c_kernels=True) / peak
         if device.type == "cuda":
             kernels = profiled(way.run, device)

@@ -1,13 +1,16 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from metasplit.benchmark.plain import PlainLoop
 
 QUICK = ("shapes=[2w1s]", "size=16", "repeats=2", "meta_batch=2", "inner_steps=2", "device=cpu")
 
 
-def test_it_checks_agreement_and_writes_what_it_prints(cli):
-    printed = cli("benchmark", *QUICK)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_it_checks_agreement_and_writes_what_it_prints(cli, precision):
+    printed = cli("benchmark", *QUICK, f"precision={precision}")
     rows = json.loads(Path("runs/benchmark.json").read_text())["rows"]
     assert {(row["workload"], row["contender"]) for row in rows} >= {
         (workload, contender)

@@ -15,6 +15,7 @@ from metasplit.config.composition import CONFIGS, compose
 from metasplit.config.identity import identity_of
 from metasplit.config.setup import plan_of
 from metasplit.intervals import half_width
+from metasplit.runs.shipped import SHIPPED
 from tests.helpers import REPOSITORY
 
 RESULTS = REPOSITORY / "results"
@@ -45,7 +46,7 @@ def row(*cells):
 
 
 def headline_rows():
-    card = json.loads((REPOSITORY / "metasplit/shipped/mini-fast/card.json").read_text(encoding="utf-8"))
+    card = json.loads((SHIPPED / "mini-fast/card.json").read_text(encoding="utf-8"))
     assert card["identity"] in [run["identity"] for run in read("fast/*/results.json")]
     scores = {
         (one["data"], one["way"], one["shot"], one["batch_norm"]): one["test"]
@@ -74,6 +75,39 @@ def fast_trial_rows():
         cells = *(episodes if run["steps"] else ("none", "")), f"{run['lam']:g}", figure(run["val_history"][-1])
         rows.append(row(f"`{used['pretrain.augment']}`", *cells))
     return rows
+
+
+def paper_rows():
+    """Of the shipped weights, which test_shipped.py ties to the kept runs."""
+    return [
+        row(
+            f"`{card['method']}`",
+            figure(card["test"]),
+            next((figure(one["test"]) for one in card["evaluations"] if one["batch_norm"] == "inductive"), ""),
+        )
+        for card in paper_cards()
+    ]
+
+
+def readme_paper_rows():
+    return [re.sub(r"`(.*?)`", r"miniImageNet, `recipe=paper method=\1` | 5-way 5-shot", line) for line in paper_rows()]
+
+
+def paper_curve_rows():
+    return [
+        row(
+            f"`{run['method']}`",
+            *(f"{100 * scores['accuracy']:.1f}" for scores in run["val_history"]),
+            f"{run['diagnostics']['stationarity']:.2f}",
+            f"{run['images_seen']:,}",
+            round(run["seconds"] / 60),
+        )
+        for run in paper_cards()
+    ]
+
+
+def paper_cards():
+    return [json.loads(path.read_bytes()) for path in sorted(SHIPPED.glob("mini-train-*/card.json"))]
 
 
 def paper_trial_rows():
@@ -162,7 +196,8 @@ def ridge_trial_rows():
 @pytest.mark.parametrize(
     ("page", "rows"),
     [
-        ("README.md", headline_rows),
+        *(("README.md", rows) for rows in (headline_rows, readme_paper_rows)),
+        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows)),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
         *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
     ],
@@ -172,9 +207,13 @@ def test_the_tables(page, rows):
     assert wanted and all(f"\n{line}" in text for line in wanted), "\n" + "\n".join(wanted)
 
 
-def test_the_headline_runs_are_what_the_recipe_gives_today():
-    for run in read("fast/*/results.json"):
-        settings = compose({"data": run["data"], "recipe": "fast", "precision": run["identity"]["precision"]})
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
+    runs = read(f"{recipe}/*/results.json")
+    assert runs
+    for run in runs:
+        named = {"data": run["data"], "method": run["method"], "recipe": recipe}
+        settings = compose(named | {"precision": run["identity"]["precision"]})
         assert identity_of(settings, plan_of(settings), run["data_fingerprint"], None).entries == run["identity"]
 
 

@@ -30,7 +30,8 @@ def test_they_are_under_3_mb_and_their_cards_are_those_of_kept_runs():
         assert any(run.items() <= card.items() for run in kept)
         page = (SHIPPED / name / "README.md").read_text(encoding="utf-8")
         assert page == card_text(name, build(Settings, card["settings"]), card)
-        assert "non-commercial" in page and "precision=" not in page  # which `auto` came to is no change
+        assert "non-commercial" in page
+        assert ("precision=" in page) == (card["precision"] != "float32")  # which `auto` came to is no change
 
 
 @pytest.mark.parametrize("name", shipped_names())

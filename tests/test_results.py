@@ -78,7 +78,7 @@ def fast_trial_rows():
 
 
 def paper_rows():
-    """Of the shipped weights, which test_shipped.py ties to the kept runs."""
+    """Of the shipped weights, which scoring/test_shipped.py ties to the kept runs."""
     return [
         row(
             f"`{card['method']}`",

@@ -15,7 +15,8 @@ from tests.helpers import REPOSITORY, write_classes
 
 
 def stripes(rng, count, upright):
-    phase, period = rng.uniform(0, 7, (count, 1)), rng.uniform(1, 3, (count, 1))
+    """Both classes get the same widths, so that only the direction tells them apart."""
+    phase, period = rng.uniform(0, 7, (count, 1)), np.linspace(1, 3, count)[:, None]
     waves = 128 + 100 * np.sin(np.arange(84) / period + phase)
     grey = waves[:, None, :, None] if upright else waves[:, :, None, None]
     return (grey + rng.uniform(-25, 25, (count, 84, 84, 3))).astype(np.uint8)

@@ -106,6 +106,19 @@ def paper_curve_rows():
     ]
 
 
+def paper_idea_lines():
+    """The end of each row: the keys that the run had, and its score."""
+    lines = []
+    for run in read("paper-ideas/*/results.json"):
+        recipe = compose({"data": run["data"], "recipe": "paper"})
+        usual = identity_of(recipe, plan_of(recipe), run["data_fingerprint"], None).entries
+        keys = "steps", "lam", "inner.optimizer", "train_shot", "meta_batch", "outer.lr"
+        changed = {key: run["identity"][key] for key in keys if run["identity"].get(key, usual[key]) != usual[key]}
+        typed = " ".join(f"{key}={value}".removesuffix(".0") for key, value in changed.items())
+        lines.append(f"{typed}` | {figure(run['val'])} |")
+    return lines
+
+
 def paper_cards():
     return [json.loads(path.read_bytes()) for path in sorted(SHIPPED.glob("mini-train-*/card.json"))]
 
@@ -205,6 +218,11 @@ def ridge_trial_rows():
 def test_the_tables(page, rows):
     text, wanted = (REPOSITORY / page).read_text(encoding="utf-8"), rows()
     assert wanted and all(f"\n{line}" in text for line in wanted), "\n" + "\n".join(wanted)
+
+
+def test_the_ideas_for_train_train():
+    text, wanted = (REPOSITORY / "docs/results.md").read_text(encoding="utf-8"), paper_idea_lines()
+    assert wanted and all(f"{line}\n" in text for line in wanted), "\n" + "\n".join(wanted)
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])

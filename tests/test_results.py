@@ -73,7 +73,8 @@ def fast_trial_rows():
         used = run["identity"]
         episodes = f"{run['tasks']} {used['train_way']}-way, `{run['method']}`", f"{used['outer.lr']:g}"
         cells = *(episodes if run["steps"] else ("none", "")), f"{run['lam']:g}", figure(run["val_history"][-1])
-        rows.append(row(f"`{used['pretrain.augment']}`", *cells))
+        epochs = round(used["pretrain.most_images"] / run["data_details"]["images"]["train"])
+        rows.append(row(f"`{used['pretrain.augment']}`", epochs, *cells))
     return rows
 
 

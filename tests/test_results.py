@@ -37,6 +37,10 @@ def read(pattern):
     return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob(pattern))]
 
 
+def identity_on_the_data_of(run, settings):
+    return identity_of(settings, plan_of(settings), run["data_fingerprint"], None).entries
+
+
 def figure(scores):
     return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}"
 
@@ -107,17 +111,15 @@ def paper_curve_rows():
     ]
 
 
-def paper_idea_lines():
-    """The end of each row: the keys that the run had, and its score."""
-    lines = []
+def paper_idea_rows():
+    keys = "steps", "lam", "inner.optimizer", "train_shot", "meta_batch", "outer.lr"
+    recipe, rows = compose({"data": "mini-imagenet", "recipe": "paper"}), []
     for run in read("paper-ideas/*/results.json"):
-        recipe = compose({"data": run["data"], "recipe": "paper"})
-        usual = identity_of(recipe, plan_of(recipe), run["data_fingerprint"], None).entries
-        keys = "steps", "lam", "inner.optimizer", "train_shot", "meta_batch", "outer.lr"
-        changed = {key: run["identity"][key] for key in keys if run["identity"].get(key, usual[key]) != usual[key]}
-        typed = " ".join(f"{key}={value}".removesuffix(".0") for key, value in changed.items())
-        lines.append(f"{typed}` | {figure(run['val'])} |")
-    return lines
+        used, usual = run["identity"], identity_on_the_data_of(run, recipe)
+        words = ["init_from=shipped:mini-train-train"] if used["init_from"] else []
+        words += [f"{key}={used[key]}".removesuffix(".0") for key in keys if used.get(key, usual[key]) != usual[key]]
+        rows.append(row(f"`{' '.join(words)}`", figure(run["val"])))
+    return rows
 
 
 def paper_cards():
@@ -211,7 +213,7 @@ def ridge_trial_rows():
     ("page", "rows"),
     [
         *(("README.md", rows) for rows in (headline_rows, readme_paper_rows)),
-        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows)),
+        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows)),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
         *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
     ],
@@ -221,11 +223,6 @@ def test_the_tables(page, rows):
     assert wanted and all(f"\n{line}" in text for line in wanted), "\n" + "\n".join(wanted)
 
 
-def test_the_ideas_for_train_train():
-    text, wanted = (REPOSITORY / "docs/results.md").read_text(encoding="utf-8"), paper_idea_lines()
-    assert wanted and all(f"{line}\n" in text for line in wanted), "\n" + "\n".join(wanted)
-
-
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
 def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
     runs = read(f"{recipe}/*/results.json")
@@ -233,7 +230,7 @@ def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
     for run in runs:
         named = {"data": run["data"], "method": run["method"], "recipe": recipe}
         settings = compose(named | {"precision": run["identity"]["precision"]})
-        assert identity_of(settings, plan_of(settings), run["data_fingerprint"], None).entries == run["identity"]
+        assert identity_on_the_data_of(run, settings) == run["identity"]
 
 
 @pytest.mark.parametrize(("page", "end"), [("README.md", "In a clone"), ("docs/results.md", "\n## ")])
@@ -255,8 +252,7 @@ def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
         with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
             settings = train.settings_of(hydra.compose("config", ["experiment=ridge", f"arm={arm}-{shot}shot"]))
         assert (settings.lam, settings.outer.lr) == (best["lam"], best["identity"]["outer.lr"])
-        identity = identity_of(settings, plan_of(settings), best["data_fingerprint"], None).entries
-        assert identity in [run["identity"] for run in read("ridge/*/results.json")]
+        assert identity_on_the_data_of(best, settings) in [run["identity"] for run in read("ridge/*/results.json")]
 
 
 def test_the_folder_is_small_and_reports_without_the_data():

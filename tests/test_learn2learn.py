@@ -68,6 +68,8 @@ def test_its_conv4_trains_on_its_tasksets(datasets, tiny):
     assert metasplit.evaluate(run, episodes=episodes)["test"] == run.results["test"]
     with pytest.raises(metasplit.MetasplitError, match="only 3 classes"):
         metasplit.train(**tiny | {"way": 4}, episodes=episodes)
+    with pytest.raises(metasplit.MetasplitError, match="prior_images needs classes of images"):
+        metasplit.train(**tiny | {"model.prior_images": 5}, episodes=episodes)
 
 
 def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets, tiny):

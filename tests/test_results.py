@@ -19,7 +19,7 @@ from metasplit.runs.shipped import SHIPPED
 from tests.helpers import REPOSITORY
 
 RESULTS = REPOSITORY / "results"
-DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS"}
+DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS", "omniglot": "Omniglot"}
 ARMS = "train-val", "train-train", "train-train-implicit"
 MODES = "transductive", "inductive"
 STUDIES = {
@@ -80,6 +80,18 @@ def fast_trial_rows():
         epochs = round(used["pretrain.most_images"] / run["data_details"]["images"]["train"])
         rows.append(row(f"`{used['pretrain.augment']}`", epochs, *cells))
     return rows
+
+
+def prior_rows():
+    cells = {}
+    for run in read("fast-statistics/*/results.json"):
+        used = run["identity"]
+        key = run["data"], used.get("model.feature_blur", False), used.get("model.prior_images", 0)
+        cells.setdefault(key, {})[run["shot"], run["batch_norm"]] = f"{100 * run['val']['accuracy']:.1f}"
+    return [
+        row(DATA[data], str(blur).lower(), images, *(found[shot, mode] for shot in (1, 5) for mode in MODES))
+        for (data, blur, images), found in sorted(cells.items())
+    ]
 
 
 def paper_rows():
@@ -213,7 +225,7 @@ def ridge_trial_rows():
     ("page", "rows"),
     [
         *(("README.md", rows) for rows in (headline_rows, readme_paper_rows)),
-        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows)),
+        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows, prior_rows)),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
         *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
     ],

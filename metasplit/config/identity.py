@@ -109,7 +109,8 @@ def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
 def before_the_episodes(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Two runs that agree in these, and in the number of images, pre-train the same weights."""
     groups, keys = ("pretrain", "model", "data", "corrected"), ("seed", "init_from")
-    others = ("model.feature_length", "model.feature_blur", "data.augment", "pretrain.epochs", "pretrain.most_images")
+    others = {"model.feature_length", "model.feature_blur", "model.prior_images", "data.augment"}
+    others |= {"pretrain.epochs", "pretrain.most_images"}
     return {k: v for k, v in entries.items() if (k.partition(".")[0] in groups or k in keys) and k not in others}
 
 

@@ -1,7 +1,7 @@
 """The contract that every model meets: a backbone that gives features, and a linear head on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from metasplit.errors import MetasplitError
 from metasplit.meta.ridge_head import linear_head
 from metasplit.meta.update import Update, update
+from metasplit.models.prior import Prior
 
 Weights = dict[str, Tensor]
 
@@ -35,6 +36,9 @@ class Model(ABC):
 
     tasks_at_once: int | None = None
     """How many tasks to compute together, where that does not depend on the device."""
+
+    prior: Prior | None = None
+    """What a batch's statistics are pooled with, once it is measured or loaded."""
 
     @property
     def readout(self) -> tuple[str, ...]:
@@ -86,6 +90,10 @@ class Model(ABC):
 
     def load_fixed_state(self, state: Weights) -> None:
         return None
+
+    def measure_prior(self, weights: Weights, batches: Iterable[Tensor]) -> None:
+        """Sets `prior`, from one task's weights and equally large inputs of one task."""
+        raise NotImplementedError
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each example, (tasks, examples)."""

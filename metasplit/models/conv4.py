@@ -1,6 +1,6 @@
 """The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +17,10 @@ from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Kernels
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
+from metasplit.models.prior import FEATURE_MEAN, Prior, statistics_over
 
 Statistics = list[tuple[Tensor, Tensor]]
+"""The mean and variance at each batch norm, as (tasks, filters)."""
 
 
 class Conv4Shape(NamedTuple):
@@ -32,6 +34,7 @@ class PreparedImages:
     pixels: Tensor  # in the form that the kernels take
     patch_mean: Tensor
     patch_covariance: Tensor
+    count: int
 
 
 def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype, chunk: int | None = None) -> Kernels:
@@ -49,12 +52,20 @@ class Conv4(Model):
     head = ("head.weight", "head.bias")
 
     def __init__(
-        self, filters: int, channels: int, size: int, dtype: torch.dtype, kernels: Kernels | None = None
+        self,
+        filters: int,
+        channels: int,
+        size: int,
+        dtype: torch.dtype,
+        kernels: Kernels | None = None,
+        prior_images: int = 0,
+        device: torch.device | None = None,
     ) -> None:
         """`dtype` is that of the activations; weights and statistics are never narrower than float32."""
         self._shape = filters, channels, size
         self._dtype = dtype
         self._kernels = kernels or PortableKernels()
+        self._prior_images, self._device = prior_images, device
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         with torch.random.fork_rng(devices=[]):
@@ -64,30 +75,32 @@ class Conv4(Model):
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> PreparedImages:
         """`inputs` runs from 0 to 255, as (tasks, images, rows, columns, channels)."""
-        return PreparedImages(
-            *self._kernels.prepare(inputs, self.weight_dtype(self._dtype) if precise else self._dtype)
-        )
+        dtype = self.weight_dtype(self._dtype) if precise else self._dtype
+        return PreparedImages(*self._kernels.prepare(inputs, dtype), inputs.shape[1])
 
     def features(
         self, weights: Weights, batch: PreparedImages, statistics_from: PreparedImages | None = None
     ) -> Tensor:
         if statistics_from is None:
-            maps, _ = self._blocks(weights, batch, batch, None)
+            maps, _ = self._blocks(weights, batch)
         else:
-            _, statistics = self._blocks(weights, statistics_from, statistics_from, None)
-            maps, _ = self._blocks(weights, batch, statistics_from, statistics)
+            maps, _ = self._blocks(weights, batch, self._blocks(weights, statistics_from)[1])
         return _as_features(maps, weights["head.weight"])
 
     def fused_features(
         self, vector: Tensor, batch: PreparedImages, unflatten: Callable[[Tensor], Weights]
     ) -> Tensor | None:
+        if self.prior:  # the fused kernels know only a batch's own statistics
+            return None
         body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
         if body is None:
             return None
-        maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch, batch, None)[0])
+        maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch)[0])
         return _as_features(maps, vector)
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+        if self.prior:
+            return None
         filters, channels, size = self._shape
         body = filters * (9 * (channels + (BLOCKS - 1) * filters) + 2 * BLOCKS)
         way = (vector.shape[1] - body) // (filters * last_side(size) ** 2 + 1)
@@ -101,38 +114,61 @@ class Conv4(Model):
         with torch.device("meta"):
             module = plain_conv4(len(weights["head.bias"]), *self._shape)
         module.load_state_dict({name: value.clone() for name, value in weights.items()}, assign=True)
+        if self.prior:
+            return self.prior.fix_statistics(module, support)
         use_batch_statistics(module)
         return with_statistics_of(module, support)
 
+    def fixed_state(self) -> Weights:
+        return self.prior.state if self.prior else {}
+
+    def load_fixed_state(self, state: Weights) -> None:
+        placed = {name: value.to(self._device) for name, value in state.items()}
+        self.prior = Prior(self._prior_images, placed) if placed and self._prior_images else None
+
+    @torch.no_grad()
+    def measure_prior(self, weights: Weights, batches: Iterable[Tensor]) -> None:
+        self.prior, one_task, features, statistics = None, {k: v[None] for k, v in weights.items()}, [], []
+        for inputs in batches:
+            maps, used = self._blocks(one_task, self.prepare(inputs, precise=True))
+            features.append(maps.mean(0).flatten())
+            statistics.append(torch.stack([torch.cat(pair) for pair in used]))
+        state = {FEATURE_MEAN: torch.stack(features).mean(0)}
+        for block, (means, variances) in enumerate(torch.stack(statistics, dim=2), start=1):
+            state |= statistics_over(f"norm{block}", means, variances)
+        self.load_fixed_state(state)
+
     def _blocks(
-        self, weights: Weights, batch: PreparedImages, moments: PreparedImages, given: Statistics | None
+        self, weights: Weights, batch: PreparedImages, given: Statistics | None = None
     ) -> tuple[Tensor, Statistics]:
-        x = self._kernels.stem(batch.pixels, *_fold_first_block(weights, moments))
         used: Statistics = []
-        for index, block in enumerate(range(2, BLOCKS + 1)):
-            gamma, beta = weights[f"norm{block}.weight"].flatten(), weights[f"norm{block}.bias"].flatten()
+
+        def scale_and_shift(block: int, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+            if given is not None:
+                mean, variance = given[block - 1]
+            elif self.prior:
+                mean, variance = self.prior.pooled(f"norm{block}", mean, variance, batch.count)
+            used.append((mean, variance))
+            scale = weights[f"norm{block}.weight"] * (variance + EPSILON).rsqrt()
+            return scale, weights[f"norm{block}.bias"] - mean * scale
+
+        # The first batch norm goes into the taps: its statistics are W·m and diag(W·C·Wᵀ).
+        taps = weights["conv1.weight"].permute(0, 1, 3, 4, 2).flatten(2)
+        variance = (taps.bmm(batch.patch_covariance) * taps).sum(-1).clamp_min(0)
+        scale, shift = scale_and_shift(1, (taps * batch.patch_mean[:, None]).sum(-1), variance)
+        x = self._kernels.stem(batch.pixels, (taps * scale[..., None]).flatten(0, 1), shift.flatten())
+        for block in range(2, BLOCKS + 1):
+            gamma = weights[f"norm{block}.weight"]
             # Pooling commutes with a positive scale, so the sign of γ moves into the filter.
             sign = torch.ones_like(gamma).copysign_(gamma.detach())
-            weight = weights[f"conv{block}.weight"].flatten(0, 1) * sign[:, None, None, None]
+            weight = (weights[f"conv{block}.weight"] * sign[..., None, None, None]).flatten(0, 1)
             z = Conv.apply(self._kernels, x, weight.to(x.dtype))
             pooled, mean, variance = PoolWithMoments.apply(self._kernels, z)
-            if given is not None:
-                mean, variance = given[index]
-            used.append((mean, variance))
-            scale = gamma * sign * (variance + EPSILON).rsqrt()
-            shift = beta - mean * scale
-            x = torch.addcmul(shift.to(x.dtype).view(-1, 1, 1), pooled, scale.to(x.dtype).view(-1, 1, 1)).relu_()
+            scale, shift = scale_and_shift(block, mean.view_as(sign) * sign, variance.view_as(sign))
+            scale, shift = (value.to(x.dtype).reshape(-1, 1, 1) for value in (scale * sign, shift))
+            x = torch.addcmul(shift, pooled, scale).relu_()
         return x, used
 
 
 def _as_features(maps: Tensor, weights: Tensor) -> Tensor:
     return maps.reshape(len(maps), len(weights), -1).transpose(0, 1).to(weights.dtype)
-
-
-def _fold_first_block(weights: Weights, moments: PreparedImages) -> tuple[Tensor, Tensor]:
-    """Taps and bias that include the first batch norm, whose statistics are W·m and diag(W·C·Wᵀ)."""
-    taps = weights["conv1.weight"].permute(0, 1, 3, 4, 2).flatten(2)
-    variance = (taps.bmm(moments.patch_covariance) * taps).sum(-1).clamp_min(0)
-    taps = taps * (weights["norm1.weight"] * (variance + EPSILON).rsqrt())[..., None]
-    bias = weights["norm1.bias"] - (taps * moments.patch_mean[:, None]).sum(-1)
-    return taps.flatten(0, 1), bias.flatten()

@@ -12,6 +12,7 @@ from metasplit.models.base import Model
 from metasplit.models.blur import blurred
 from metasplit.models.fixed_length import at_length
 from metasplit.models.layout import Layout
+from metasplit.models.prior import FEATURE_MEAN
 
 
 class HeadForm(NamedTuple):
@@ -76,7 +77,7 @@ class ModelObjective:
         own, length = self._backbone(weights), self._form.feature_length
         both = [own] if queries is self else [own, queries._backbone(weights)]
         if length is not None:
-            centre = own.mean(1, keepdim=True)
+            centre = self._mean(own)
             both = [at_length(features, centre, length) for features in both]
         return both[0], both[-1]
 
@@ -84,7 +85,7 @@ class ModelObjective:
         """The mean of the backbone's output. Without a graph it is kept, since batch after batch of queries asks."""
         if known := self._known_centres(weights):
             return known[0]
-        centre = (self._backbone(weights) if features is None else features).mean(1, keepdim=True)
+        centre = self._mean(self._backbone(weights) if features is None else features)
         self._centres = [] if weights.requires_grad else [(weights, weights._version, centre)]
         return centre
 
@@ -190,8 +191,16 @@ class ModelObjective:
         return at_length(features, centre, self._form.feature_length)
 
     def _backbone(self, weights: Tensor, statistics_from: "ModelObjective | None" = None, fused: bool = True) -> Tensor:
-        features, side = self._model_features(weights, statistics_from, fused), self._form.blurred_side
-        return features if side is None else blurred(features, side)
+        return self._blurred(self._model_features(weights, statistics_from, fused))
+
+    def _blurred(self, features: Tensor) -> Tensor:
+        return features if self._form.blurred_side is None else blurred(features, self._form.blurred_side)
+
+    def _mean(self, features: Tensor) -> Tensor:
+        mean, prior = features.mean(1, keepdim=True), self._model.prior
+        if prior is None:
+            return mean
+        return mean.lerp(self._blurred(prior.state[FEATURE_MEAN].to(mean.dtype)), prior.share(features.shape[1]))
 
     def _model_features(self, weights: Tensor, statistics_from: "ModelObjective | None", fused: bool) -> Tensor:
         if statistics_from is not None and self._model.uses_batch_statistics:

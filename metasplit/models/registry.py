@@ -15,7 +15,7 @@ from metasplit.models.custom import CustomModel, instantiate
 from metasplit.models.linear import Linear
 from metasplit.models.plain_conv4 import BLOCKS
 from metasplit.models.resnet12 import resnet12
-from metasplit.models.settings import ModelSettings
+from metasplit.models.settings import CONV4_KEYS, ModelSettings
 from metasplit.models.timm_models import completed, timm_arguments
 
 
@@ -37,22 +37,22 @@ class Context(NamedTuple):
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
-    if replace(settings, feature_length=None, feature_blur=False) != ModelSettings(filters=settings.filters):
-        raise MetasplitError(
-            "model=conv4 takes model.filters, model.feature_length and model.feature_blur only. The other model keys "
-            "need model._target_."
-        )
+    own = {key: getattr(settings, key) for key in (*CONV4_KEYS, "feature_length")}
+    if settings != ModelSettings(**own):
+        keys = ", ".join(f"model.{key}" for key in own)
+        raise MetasplitError(f"model=conv4 takes only {keys}. The other model keys need model._target_.")
     if context.size < 2**BLOCKS:
         raise MetasplitError(
             f"data.size={context.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
         )
     kernels = conv4_kernels(context.kernels, settings.filters, context.channels, context.dtype, context.chunk)
-    return Conv4(settings.filters, context.channels, context.size, context.dtype, kernels)
+    shape = settings.filters, context.channels, context.size
+    return Conv4(*shape, context.dtype, kernels, settings.prior_images, context.device)
 
 
 def _linear(settings: ModelSettings, context: Context) -> Model:
-    if settings.feature_length is not None:
-        raise MetasplitError("model=linear has no learned features. Drop model.feature_length.")
+    if given := [key for key in ("feature_length", "feature_blur", "prior_images") if getattr(settings, key)]:
+        raise MetasplitError(f"model=linear has no learned features. Drop model.{given[0]}.")
     return Linear(context.dim, context.dtype)
 
 
@@ -81,8 +81,6 @@ MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
 
 
 def build_model(settings: ModelSettings, context: Context) -> Model:
-    if settings.feature_blur and not settings.is_built_in("conv4"):
-        raise MetasplitError(f"model.feature_blur blurs the last maps of Conv-4. Drop it for model={settings.name}.")
     if settings._target_ is not None:
         return _module(settings, context)
     if settings.name not in MODELS:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from metasplit.schema import WEIGHTS, Positive, PositiveCount, Section, setting
+from metasplit.schema import WEIGHTS, Count, Positive, PositiveCount, Section, setting
 
 MODULES = ("resnet12", "timm")  # built in, but run as a user's own module is
+CONV4_KEYS = ("filters", "feature_blur", "prior_images")
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class ModelSettings(Section):
     filters: PositiveCount = setting(32, WEIGHTS)
     feature_length: Positive | None = setting(None, WEIGHTS, added=True)
     feature_blur: bool = setting(False, WEIGHTS, added=True)
+    prior_images: Count = setting(0, WEIGHTS, added=True)
     # The rest describe an nn.Module.
     _target_: str | None = setting(None, WEIGHTS)
     args: dict[str, Any] = setting(dict, WEIGHTS)
@@ -34,6 +36,6 @@ class ModelSettings(Section):
         return self._target_ is None and self.name in names
 
     def uses(self, key: str) -> bool:
-        """Whether this model reads the key. Conv-4 reads its width and the form of its features alone."""
+        """Whether this model reads the key. Any model ignores those of another, which a recipe may set."""
         is_module = self._target_ is not None or self.name in MODULES
-        return key == "feature_length" or (key in ("filters", "feature_blur")) != is_module
+        return key == "feature_length" or (key in CONV4_KEYS) != is_module

@@ -29,9 +29,12 @@ for k in (1, 2, 3, 4):
     layers[f"norm{{k}}"] = nn.BatchNorm2d({filters}, track_running_stats=False)
     layers[f"relu{{k}}"], layers[f"pool{{k}}"] = nn.ReLU(), nn.MaxPool2d(2)
 network = nn.Sequential(layers | {{"flatten": nn.Flatten(), "head": nn.Linear({features}, {way})}})
-network.load_state_dict(torch.load("weights.pt", weights_only=True))
+{load}
 backbone = network[:-1]  # takes (N, {channels}, {size}, {size}) from 0 to 1, and uses that batch's statistics
 ```"""
+LOAD = 'network.load_state_dict(torch.load("weights.pt", weights_only=True))'
+LOAD_WITH_PRIOR = """stored = torch.load("weights.pt", weights_only=True)
+network.load_state_dict({name: stored[name] for name in network.state_dict()})"""
 
 
 def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
@@ -100,11 +103,18 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     model, data, parts = settings.model, settings.data, []
     if model.is_built_in("conv4"):
         shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
-        parts.append(CONV4.format(filters=model.filters, features=model.filters * last_side(data.size) ** 2, **shape))
-    if model.feature_blur:
+        shape |= {"filters": model.filters, "features": model.filters * last_side(data.size) ** 2}
+        parts.append(CONV4.format(load=LOAD_WITH_PRIOR if model.prior_images else LOAD, **shape))
+    if model.feature_blur and model.uses("feature_blur"):
         parts.append("Blur each of the last maps with [1, 2, 1]/4 along both axes, with its edges repeated outwards.")
     if model.feature_length:
         parts.append(
             f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
+        )
+    if model.prior_images and model.uses("prior_images"):
+        parts.append(
+            "The file also has the statistics of training images: each batch norm's `running_mean` and `running_var`, "
+            "and the last maps' `feature_mean`, before any blur. The scores pool them with a batch's own, as "
+            f"{model.prior_images} more images."
         )
     return parts + ["`method_state.pt` has what the method learned besides."] * card["has_method_state"]

@@ -36,6 +36,8 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
     check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
     if best.settings.method.rule != settings.method.rule:
         best.learned.state.clear()
+    if settings.model.is_built_in("conv4"):
+        best.fixed.clear()  # its prior, which this run measures on its own data
     return best
 
 

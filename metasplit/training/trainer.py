@@ -33,6 +33,7 @@ from metasplit.training.optimizer import OuterState, outer_rate
 from metasplit.training.origin import Origin, find_folder, find_twin, origin_of, refuse_unverified, starting_checkpoint
 from metasplit.training.passes import backward_passes
 from metasplit.training.pretraining import Pretrained, pretrain, pretrained_images
+from metasplit.training.prior import check_prior, measure_prior
 from metasplit.training.step import Figures, MetaStep
 
 DIAGNOSED_TASKS = 40
@@ -54,6 +55,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         setup, episodes = replace(setup, settings=settings), open_episodes(settings.data)
     check_splits(settings, episodes, SPLITS)
     pretrains, processes = pretrained_images(setup, episodes) > 0, Processes(setup.hardware.device)
+    check_prior(setup, episodes)
     origin = origin_of(setup, episodes.fingerprint, start)
     folder = processes.from_rank_zero(find_folder(origin.identity, settings.out))
 
@@ -117,6 +119,7 @@ class Trainer:
     def run(self) -> None:
         with self._setup.running(self._episodes, self._executor), contextlib.closing(self._begin()) as self._board:
             with self._signals:
+                measure_prior(self._setup, self._episodes, self._step.unpack(self._state.w0).weights)
                 best = self._train()
                 diagnostics = self._diagnose(best)
                 test = self._score["test"](best.learned, self._stop_if_asked) if self._settings.eval.test else None

@@ -281,6 +281,8 @@ def test_meta_sgd_learns_a_rate_for_each_weight(tiny):
         RIDGE | {"model._target_": "tests.own_code.Net", "model.head": "fc", "model.feature_length": 1},
         {"method": "r2d2"},
         RIDGE | BLURRED | {"model.feature_length": 1},
+        RIDGE | BLURRED | {"model.feature_length": 1, "model.prior_images": 6},
+        {"model.prior_images": 6},
     ],
     ids=str,
 )
@@ -352,7 +354,7 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         assert identity(**settings) == identity(**settings | unread)
     assert identity(method="protonet", **RIDGE) == identity(method="protonet")
     assert identity(method="train-val", split_ratio="shot") == identity(method="train-val", split_ratio=0.83)
-    assert not {"train_queries", "model.feature_length", "model.feature_blur"} & identity().keys()
+    assert not {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"} & identity().keys()
     new = identity(method="train-val", train_shot=2, train_queries=7, split_ratio="shot", model={"feature_length": 2})
     assert [new[key] for key in ("n1", "n2", "train_shot", "train_queries", "model.feature_length")] == [
         10,
@@ -372,7 +374,7 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         ({"split_ratio": "shots"}, "or one of shot"),
         ({"method": "protonet", "method.args.scale": 0}, "scale must be above 0"),
         ({"model.feature_length": 0}, "above 0"),
-        ({"model": "resnet12", "model.feature_blur": True}, "last maps of Conv-4"),
+        ({"model.prior_images": -1}, "model.prior_images"),
     ],
     ids=str,
 )

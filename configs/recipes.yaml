@@ -74,6 +74,14 @@ fast:
       pretrain: {epochs: 100, most_images: 1152000, batch: 128, optimizer: muon, cosine_scale: 10.0}
       steps: 100
       outer: {lr: 0.0003}
+  # Omniglot gains nothing from the prior.
+  - data: [mini-imagenet, tiered-imagenet, cifar-fs, folder]
+    set:
+      model: {prior_images: 10}
+  # Their last maps are 5×5. CIFAR-FS's are 2×2, and gain nothing.
+  - data: [mini-imagenet, tiered-imagenet, folder]
+    set:
+      model: {feature_blur: true}
   - data: *images
     method: [train-train, train-train-implicit, train-val, cross-val, baseline]
     set:

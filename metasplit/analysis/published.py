@@ -38,7 +38,8 @@ def published(results: dict[str, Any]) -> str:
         return ""
     if run["train_tasks"] or run["init_from"] or run["data.augment"] or run.get("pretrain.epochs"):
         return ""
-    if run["inner.optimizer"] == "ridge" or "train_queries" in run:
+    not_theirs = {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"}
+    if run["inner.optimizer"] == "ridge" or not_theirs & run.keys():
         return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]

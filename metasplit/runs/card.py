@@ -113,8 +113,10 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
         )
     if model.prior_images and model.uses("prior_images"):
         parts.append(
-            "The file also has the statistics of training images: each batch norm's `running_mean` and `running_var`, "
-            "and the last maps' `feature_mean`, before any blur. The scores pool them with a batch's own, as "
-            f"{model.prior_images} more images."
+            "The scores also use a prior, which the code above leaves out: the statistics of a batch, and any mean of "
+            f"the support, are taken as if it had {model.prior_images} more images with the training data's moments. "
+            "`stored` has those: each batch norm's `running_mean` and `running_var`, and `feature_mean`, the mean "
+            "output of `backbone`, before any blur. `metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain "
+            "module that does it all."
         )
     return parts + ["`method_state.pt` has what the method learned besides."] * card["has_method_state"]

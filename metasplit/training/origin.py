@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from metasplit.config.identity import Identity, before_the_test, identity_of
@@ -36,14 +36,16 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
     check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
     if best.settings.method.rule != settings.method.rule:
         best.learned.state.clear()
-    if settings.model.is_built_in("conv4"):
-        best.fixed.clear()  # its prior, which this run measures on its own data
     return best
 
 
 def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:
     if isinstance(start, Resumable):
         return _extension(setup, data_fingerprint, start)
+    if start and setup.settings.model.is_built_in("conv4"):
+        # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
+        still_holds = start.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
+        start = start if setup.has_prior and still_holds else replace(start, fixed={})
     weights = start.fingerprint if start else None
     identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
     return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])

@@ -81,6 +81,9 @@ def test_failed_unfinished_unreadable_and_missing_runs_are_listed(fake, report):
         (True, {"train_tasks": 16}, ""),
         (True, {"data__augment": True}, ""),
         (True, {"init_from": "abc"}, ""),
+        (True, {"model__feature_length": 300.0}, ""),
+        (True, {"model__feature_blur": True}, ""),
+        (True, {"model__prior_images": 10}, ""),
     ],
 )
 def test_published_figures_stand_apart_and_only_beside_the_standard_protocol(fake, report, standard, change, expected):

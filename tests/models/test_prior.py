@@ -110,15 +110,18 @@ def test_it_changes_the_scores_and_travels_with_the_weights(tiny, change):
         assert found["test"]["loss"] == pytest.approx(run.results["test"]["loss"], 1e-6)
 
 
-def test_a_longer_run_keeps_it_and_a_new_run_measures_its_own(tiny):
+def test_it_is_measured_again_only_for_other_data_or_after_pretraining(tiny):
     def prior(run):
         return Checkpoint.load(run.path / "best.pt").fixed
 
     settings = tiny | PRIOR | {"outer.schedule": "constant"}
     first = metasplit.train(**settings | {"steps": 2})
     torch.testing.assert_close(prior(metasplit.train(**settings | {"steps": 3, "extend": first.path})), prior(first))
-    again = metasplit.train(**settings | {"steps": 0, "init_from": first.path})
-    assert relative_error(prior(again)["norm4.running_mean"], prior(first)["norm4.running_mean"]) > 1e-3
+    again = settings | {"steps": 0, "init_from": first.path}
+    assert metasplit.train(**again).results["test"] == first.results["test"]
+    for change in ({"pretrain.epochs": 1}, {"data": "glyphs", "data.root": None, "data.channels": 3}):
+        new = prior(metasplit.train(**again | change))
+        assert relative_error(new["norm4.running_mean"], prior(first)["norm4.running_mean"]) > 1e-3
     assert not prior(metasplit.train(**tiny | {"steps": 0, "init_from": first.path}))
 
 
@@ -129,6 +132,13 @@ def test_pretraining_ignores_it_and_that_of_its_start(tiny):
     torch.testing.assert_close(*(Checkpoint.load(run.path / "best.pt").learned for run in (with_it, without)))
     metasplit.train(**settings)
     assert len(list(Path("runs/pretraining").iterdir())) == 1
+
+
+def test_a_prior_of_untrained_weights_gets_a_warning(tiny, caplog):
+    metasplit.train(**tiny | PRIOR | {"steps": 0, "pretrain.epochs": 1})
+    assert "untrained weights" not in caplog.text
+    metasplit.train(**tiny | PRIOR | {"steps": 0})
+    assert "untrained weights" in caplog.text
 
 
 def test_another_model_says_that_it_ignores_what_the_recipe_sets_for_conv4(tiny, caplog):

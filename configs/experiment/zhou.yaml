@@ -1,6 +1,7 @@
 # @package _global_
 # The 5-way miniImageNet recipe of Zhou et al. (2019), whose figures Bai et al. give for train-train.
 # Theirs: everything not marked. Adam starts afresh in each task here, and keeps its state in their code.
+# That matters: this run stalls far below their accuracy. See docs/results.md before you spend a day on it.
 # Their pooling rounds up, which gives 1,152 features against 800 here.
 defaults:
   - override /data: mini-imagenet

@@ -39,12 +39,7 @@ class Setup:
 
     @property
     def blurred_side(self) -> int | None:
-        model = self.settings.model
-        return last_side(self.settings.data.size) if model.feature_blur and model.uses("feature_blur") else None
-
-    @property
-    def has_prior(self) -> bool:
-        return self.settings.model.prior_images > 0 and self.settings.model.uses("prior_images")
+        return last_side(self.settings.data.size) if self.settings.model.has("feature_blur") else None
 
     def model_warnings(self) -> list[str]:
         return overlap_warnings(self.settings.model, self.settings.data.name)

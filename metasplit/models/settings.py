@@ -36,6 +36,10 @@ class ModelSettings(Section):
         return self._target_ is None and self.name in names
 
     def uses(self, key: str) -> bool:
-        """Whether this model reads the key. Any model ignores those of another, which a recipe may set."""
+        """Whether this model reads the key. A module ignores Conv-4's, which a recipe may set."""
         is_module = self._target_ is not None or self.name in MODULES
         return key == "feature_length" or (key in CONV4_KEYS) != is_module
+
+    def has(self, key: str) -> bool:
+        """Whether the key is switched on, and this model reads it."""
+        return bool(getattr(self, key)) and self.uses(key)

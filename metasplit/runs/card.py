@@ -105,13 +105,13 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
         shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
         shape |= {"filters": model.filters, "features": model.filters * last_side(data.size) ** 2}
         parts.append(CONV4.format(load=LOAD_WITH_PRIOR if model.prior_images else LOAD, **shape))
-    if model.feature_blur and model.uses("feature_blur"):
+    if model.has("feature_blur"):
         parts.append("Blur each of the last maps with [1, 2, 1]/4 along both axes, with its edges repeated outwards.")
     if model.feature_length:
         parts.append(
             f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
         )
-    if model.prior_images and model.uses("prior_images"):
+    if model.has("prior_images"):
         parts.append(
             "The scores also use a prior, which the code above leaves out: the statistics of a batch, and any mean of "
             f"the support, are taken as if it had {model.prior_images} more images with the training data's moments. "

@@ -45,7 +45,7 @@ def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> 
     if start and setup.settings.model.is_built_in("conv4"):
         # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
         still_holds = start.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
-        start = start if setup.has_prior and still_holds else replace(start, fixed={})
+        start = start if setup.settings.model.has("prior_images") and still_holds else replace(start, fixed={})
     weights = start.fingerprint if start else None
     identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
     return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])

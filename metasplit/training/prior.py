@@ -16,7 +16,7 @@ def check_prior(setup: Setup, episodes: EpisodeSource) -> None:
     settings, model = setup.settings, setup.settings.model
     if ignored := [key for key in ("feature_blur", "prior_images") if getattr(model, key) and not model.uses(key)]:
         logger.warning("model=%s ignores model.%s, which only Conv-4 has.", model.name, " and model.".join(ignored))
-    if setup.has_prior:
+    if model.has("prior_images"):
         try:
             episodes.training_images()
         except MetasplitError:
@@ -29,6 +29,6 @@ def check_prior(setup: Setup, episodes: EpisodeSource) -> None:
 
 def measure_prior(setup: Setup, episodes: EpisodeSource, weights: Weights) -> None:
     """A checkpoint may have brought one already."""
-    if setup.has_prior and setup.model.prior is None:
+    if setup.settings.model.has("prior_images") and setup.model.prior is None:
         draws = (episodes.draw_examples(setup.settings.seed, [index], BATCH, None) for index in range(BATCHES))
         setup.model.measure_prior(weights, (batch.inputs for batch in draws))

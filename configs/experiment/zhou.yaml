@@ -1,8 +1,6 @@
 # @package _global_
 # The 5-way miniImageNet recipe of Zhou et al. (2019), whose figures Bai et al. give for train-train.
-# Theirs: everything not marked. Adam starts afresh in each task here, and keeps its state in their code.
-# That matters: this run stalls far below their accuracy. See docs/results.md before you spend a day on it.
-# Their pooling rounds up, which gives 1,152 features against 800 here.
+# Theirs: everything not marked. Their pooling rounds up, which gives 1,152 features against 800 here.
 defaults:
   - override /data: mini-imagenet
   - override /method: train-train
@@ -12,7 +10,7 @@ steps: 100000
 meta_batch: 5
 lam: 0.0001  # ours: the size of the penalty that their code applies, which ignores the λ of their paper
 inner:
-  optimizer: adam
+  optimizer: adam-carried  # theirs passes from task to task; here the tasks of a step run side by side
   lr: 0.001
   steps: 8
   batch: 10

@@ -47,10 +47,11 @@ def every_launch(shape: Conv4Shape) -> list[Launch]:
             hessian_product(objective, weights)(gradient)
         update = conv4_kernels("triton", shape.filters, shape.channels, torch.float32).update
         assert update is not None
-        for moment, known, guarded in itertools.product((None, gradient), (None, loss), (False, True)):
+        starts = (None, None), (gradient, None), (gradient, loss)
+        for (moment, earlier), known, guarded in itertools.product(starts, (None, loss), (False, True)):
             descent = Descent(weights, moment)
             for number in range(2):
-                descent = update(descent, weights, known, gradient, Step(number, 0.1, 0.1, guarded))
+                descent = update(descent, weights, known, gradient, Step(number, 0.1, 0.1, guarded, earlier))
 
     return launches_of(work)
 

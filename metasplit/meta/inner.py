@@ -23,15 +23,19 @@ def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor,
     guarded = loop.safeguard and count is None and not differentiable
     objective = task.inner.of_head(w0) if task.head_only and task.adapted is not None else task.inner
     advance = update if differentiable or w0.requires_grad else task.update
+    moment, earlier = _adams_start(task, w0)
     # A node of its own, or the first gradient would go through the features.
-    descent = Descent(w0.view_as(w0), torch.zeros_like(w0) if loop.optimizer == "adam" else None)
+    descent = Descent(w0.view_as(w0), moment)
     for number in range(loop.steps):
         batch = objective if count is None else objective.window(number * count, count)
         weights = descent.weights
         loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
         if task.adapted is not None:
             gradient = gradient * task.adapted
-        descent = advance(descent, w0, None if count else loss, gradient, Step(number, loop.lr, task.lam, guarded))
+        step = Step(number, loop.lr, task.lam, guarded, earlier)
+        descent = advance(descent, w0, None if count else loss, gradient, step)
+    if task.carried and earlier is not None and descent.second_moment is not None:
+        task.carried.leave(descent.second_moment, loop.steps)
     return descent.weights, descent.lowest
 
 
@@ -39,6 +43,13 @@ def minibatch_size(loop: InnerSettings, examples: int) -> int | None:
     """None for the full batch."""
     count = math.ceil(examples / loop.steps) if loop.batch == "one-pass" else loop.batch
     return count if count and count < examples else None
+
+
+def _adams_start(task: Task, w0: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The second moment, which SGD lacks, and the steps behind a carried one."""
+    if task.loop.optimizer == "adam-carried" and task.carried:
+        return task.carried.second_moment, task.carried.steps
+    return None if task.loop.optimizer == "sgd" else torch.zeros_like(w0), None
 
 
 def _with_graph(batch: Objective, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,6 +41,10 @@ class Plan:
     def is_ridge(self) -> bool:
         return self.loop.optimizer == "ridge"
 
+    @property
+    def carries_moment(self) -> bool:
+        return self.loop.optimizer == "adam-carried"
+
     def warnings(self) -> list[str]:
         seen = self.loop.steps * (minibatch_size(self.loop, self.n1) or self.n1)
         remedy = "Raise inner.steps, or set inner.batch=one-pass."

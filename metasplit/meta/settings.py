@@ -23,7 +23,7 @@ class InnerSettings(Section):
     prefix = "inner."
     steps: PositiveCount = setting(4, WEIGHTS)
     lr: Positive = setting(0.1, WEIGHTS)
-    optimizer: Literal["sgd", "adam", "ridge"] = setting("sgd", WEIGHTS)  # ridge solves for the head, with no steps
+    optimizer: Literal["sgd", "adam", "adam-carried", "ridge"] = setting("sgd", WEIGHTS)  # ridge takes no steps
     batch: PositiveCount | Literal["one-pass"] | None = setting(None, WEIGHTS)  # one-pass shares out the examples
     safeguard: bool = setting(True, WEIGHTS)
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from metasplit.meta.carried import CarriedMoment
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.update import Update, update
 
@@ -84,6 +85,8 @@ class Task:
     """What the method learns besides w0, each with a leading task axis."""
     update: Update = update
     """One update of the inner loop. A model's kernels may have a faster one, which is not differentiable."""
+    carried: CarriedMoment | None = None
+    """With `inner.optimizer=adam-carried`. The inner loop reads and writes it, so a method need not."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One update of the inner loop, as a function of tensors."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ class Step(NamedTuple):
     lr: float
     lam: float
     guarded: bool
+    earlier: Tensor | None = None
+    """For each task, the steps behind the second moment that it started from. A tensor, so that a graph can replay."""
 
 
 Update = Callable[[Descent, Tensor, Tensor | None, Tensor, Step], Descent]
@@ -42,7 +45,7 @@ def update(descent: Descent, w0: Tensor, loss: Tensor | None, gradient: Tensor, 
     pull = torch.add(gradient, displacement, alpha=step.lam)
     if second_moment is not None:
         second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
-        deviation = (second_moment / (1 - ADAM_DECAY ** (step.number + 1))).sqrt()
+        deviation = (second_moment / _bias_correction(step)).sqrt()
         return Descent(weights - step.lr * pull / (deviation + ADAM_EPSILON), second_moment, None, lowest)
     rate = step.lr if previous is None else _capped_rate(step.lr, weights - previous[0], gradient - previous[1])
     # Equal to (w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ.
@@ -52,6 +55,12 @@ def update(descent: Descent, w0: Tensor, loss: Tensor | None, gradient: Tensor, 
 
 def penalised(loss: Tensor, displacement: Tensor, lam: float) -> Tensor:
     return loss + lam / 2 * displacement.square().sum(1)
+
+
+def _bias_correction(step: Step) -> Tensor | float:
+    if step.earlier is None:
+        return 1 - ADAM_DECAY ** (step.number + 1)
+    return -torch.expm1((step.earlier[:, None] + (step.number + 1)) * math.log(ADAM_DECAY))
 
 
 def _capped_rate(rate: float, moved: Tensor, gradient_change: Tensor) -> Tensor:

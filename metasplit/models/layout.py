@@ -21,6 +21,8 @@ class Layout:
 
     def unflatten(self, vector: Tensor) -> Weights:
         """Views of `vector`, which keep any leading task axis."""
+        if not self.shapes:
+            return {}
         parts = zip(self.shapes.items(), vector.split(self._sizes, dim=-1), strict=True)
         return {name: part.view((*vector.shape[:-1], *shape)) for (name, shape), part in parts}
 

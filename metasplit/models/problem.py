@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.carried import CarriedMoment
 from metasplit.meta.plan import Plan
 from metasplit.meta.task import Outcome, Task
 from metasplit.models.base import Model, Weights
@@ -18,11 +20,11 @@ class Learned(NamedTuple):
 
     weights: Weights
     state: Weights
-    """The method's own."""
+    """The method's own, and the inner Adam's if that is carried."""
 
 
 class Problem:
-    """For tasks of `way` classes. Its parameters are one vector: w0, and then the method's state, if it has any."""
+    """For tasks of `way` classes. Its parameters are one vector: w0, the method's state, and what Adam carries."""
 
     def __init__(
         self,
@@ -40,7 +42,8 @@ class Problem:
         self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
-        self._state_layout = Layout(self._initial_state(self._flatten(template), 0))
+        w0 = self._flatten(template)
+        self._state_layout, self._carried_layout = Layout(self._initial_state(w0, 0)), Layout(self._initial_carried(w0))
         self._form = HeadForm(feature_length, plan.is_ridge, blurred_side)
         if plan.head_only and not (model.readout if plan.is_ridge else model.head):
             remedy = "inner.optimizer=sgd" if plan.is_ridge else "method.adapt=all, or use method=maml"
@@ -64,7 +67,7 @@ class Problem:
     def pack(self, learned: Learned, seed: int = 0) -> Tensor:
         """The parameters, from a head of any size. State that `learned` lacks starts afresh, from `seed`."""
         w0 = self._flatten(learned.weights)
-        state, source = self._initial_state(w0, seed), Layout(learned.weights)
+        state, source = self._initial_state(w0, seed) | self._initial_carried(w0), Layout(learned.weights)
         for name in state.keys() & learned.state.keys():
             value = learned.state[name].to(w0)
             if state[name].shape == w0.shape and value.shape == (source.size,):
@@ -78,8 +81,8 @@ class Problem:
         return torch.cat([w0, *(value.flatten() for value in state.values())])
 
     def unpack(self, parameters: Tensor) -> Learned:
-        w0, state = self._divide(parameters)
-        return Learned(self.layout.unflatten(w0), state)
+        w0, state, carried = self._divide(parameters)
+        return Learned(self.layout.unflatten(w0), state | carried)
 
     def learned_weights(self, parameters: Tensor) -> Tensor:
         """1 at the weights that the outer loop learns, and 0 at the others and at the method's state."""
@@ -94,11 +97,12 @@ class Problem:
         self, parameters: Tensor, inner: ModelObjective, outer: ModelObjective, testing: bool = False
     ) -> tuple[Task, Tensor]:
         """What a method receives: the task, and w0 for each of its tasks."""
-        plan, (w0, state) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
+        plan, (w0, state, carried) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
         loop = plan.test_loop if testing else plan.loop
         masks, update = (self._adapted, self._learned), self._model.inner_update()
         outer = outer.as_queries_of(inner)
-        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, self._head_only, state, update), w0
+        moment = CarriedMoment(carried) if carried else None
+        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, self._head_only, state, update, moment), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for the parameters."""
@@ -110,9 +114,18 @@ class Problem:
                 f"method={self.plan.name} has the state {list(self._state_layout.shapes)}, but returns gradients for "
                 f"{list(outcome.state_gradients)}. Give Outcome.state_gradients one for each."
             )
-        if not outcome.state_gradients:
-            return gradient
-        return torch.cat([gradient, self._state_layout.flatten(outcome.state_gradients, len(gradient))], dim=1)
+        if outcome.state_gradients:
+            gradient = torch.cat([gradient, self._state_layout.flatten(outcome.state_gradients, len(gradient))], dim=1)
+        return F.pad(gradient, (0, self.carried_size)) if self.carried_size else gradient
+
+    @property
+    def carried_size(self) -> int:
+        """How many of the parameters, at their end, are carried. They have no gradient."""
+        return self._carried_layout.size
+
+    def carried_on(self, moment: CarriedMoment) -> Tensor:
+        """What each task would leave in those."""
+        return self._carried_layout.flatten(moment.end or moment.start, len(moment.steps))
 
     def adapt(self, parameters: Tensor, support: ModelObjective) -> Tensor:
         """Each task's weights after the method's test-time adaptation. It never sees the queries."""
@@ -122,14 +135,18 @@ class Problem:
             raise MetasplitError(f"`adapt` of method={self.plan.name} must return one tensor, shaped like w0.")
         return weights.detach()
 
-    def _divide(self, parameters: Tensor) -> tuple[Tensor, Weights]:
-        if not self._state_layout.shapes:
-            return parameters, {}
-        return parameters[..., : self.layout.size], self._state_layout.unflatten(parameters[..., self.layout.size :])
+    def _divide(self, parameters: Tensor) -> tuple[Tensor, Weights, Weights]:
+        if not (self._state_layout.shapes or self.carried_size):
+            return parameters, {}, {}
+        w0, state, carried = parameters.split([self.layout.size, self._state_layout.size, self.carried_size], dim=-1)
+        return w0, self._state_layout.unflatten(state), self._carried_layout.unflatten(carried)
 
     def _flatten(self, weights: Weights) -> Tensor:
         placed = {name: value.to(self._device, self._dtype) for name, value in weights.items()}
         return self.layout.flatten(resize_head(placed, self._model.head, self._way))
+
+    def _initial_carried(self, w0: Tensor) -> Weights:
+        return CarriedMoment.initial(w0) if self.plan.carries_moment else {}
 
     def _initial_state(self, w0: Tensor, seed: int) -> Weights:
         with torch.random.fork_rng(devices=[]):

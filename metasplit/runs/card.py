@@ -119,4 +119,4 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
             "output of `backbone`, before any blur. `metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain "
             "module that does it all."
         )
-    return parts + ["`method_state.pt` has what the method learned besides."] * card["has_method_state"]
+    return parts + ["`method_state.pt` has what training learned besides the weights."] * card["has_method_state"]

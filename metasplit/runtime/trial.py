@@ -99,12 +99,13 @@ class Trial:
 
 
 def _updates(kernels: Kernels, w0: Tensor, direction: Tensor) -> Tensor:
-    """Two steps of SGD and of Adam, on a full batch and on minibatches. The safeguard caps the first pair's second."""
-    results = []
-    for moment, loss in itertools.product((None, torch.zeros_like(w0)), (w0[:, 0], None)):
+    """Two steps of each optimiser, on a full batch and on minibatches. The safeguard caps the first pair's second."""
+    results, carried = [], (direction.square(), torch.full_like(w0[:, 0], 700))
+    starts = (None, None), (torch.zeros_like(w0), None), carried
+    for (moment, earlier), loss in itertools.product(starts, (w0[:, 0], None)):
         descent = Descent(w0, moment)
         for number in range(2):
-            gradient, step = direction.roll(number, 1), Step(number, 1.0, 0.5, loss is not None)
+            gradient, step = direction.roll(number, 1), Step(number, 1.0, 0.5, loss is not None, earlier)
             descent = (kernels.update or update)(descent, w0, loss, gradient, step)
         results.append(descent.weights - w0)
     return torch.cat(results, dim=1)

@@ -64,6 +64,8 @@ class MetaLearner:
             raise MetasplitError(f"method={chosen.name} has no meta-gradient. Choose another, or use metasplit.train.")
         if loss and self._settings.inner.optimizer == "ridge" and self._method.takes_inner_steps:
             raise MetasplitError("The ridge head has the squared loss, inside and out. Drop loss, or use method=r2d2.")
+        if self._settings.inner.optimizer == "adam-carried" and self._method.takes_inner_steps:
+            raise MetasplitError("MetaLearner carries nothing between tasks. Use adam, or metasplit.train.")
         self._vectorised = True
         self._before_any_update: Learned | None = None
         self._is_watching = True

@@ -21,7 +21,7 @@ Precondition = Callable[[Tensor, Tensor, Tensor | None], None]
 
 class OuterState(NamedTuple):
     w0: Tensor
-    """With the method's state after it, if it has any."""
+    """With the method's state and the inner Adam's after it, if there are any."""
     first_moment: Tensor
     second_moment: Tensor
     updates: Tensor
@@ -39,8 +39,12 @@ def outer_update(
     settings: OuterSettings,
     decay: Tensor | None = None,
     precondition: Precondition | None = None,
+    carried: Tensor | None = None,
 ) -> tuple[OuterState, Tensor]:
-    """The next state, and the gradient's norm before clipping. `decay` is each weight's, and is decoupled."""
+    """The next state, and the gradient's norm before clipping. `decay` is each weight's, and is decoupled.
+
+    `carried` replaces the end of w0, unless the step is dropped.
+    """
     norm = gradient.norm()
     if settings.clip is not None:
         gradient = gradient * (settings.clip / norm).clamp_max(1)
@@ -55,6 +59,8 @@ def outer_update(
     if precondition:
         precondition(direction, gradient.lerp(first, BETAS[0]), shrinking)
     proposed = OuterState(state.w0 - rate * direction, first, second, updates)
+    if carried is not None:
+        proposed.w0[-len(carried) :] = carried
     finite = norm.isfinite() & proposed.w0.isfinite().all()
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
 

@@ -20,7 +20,7 @@ Figures = dict[str, Tensor]
 def summed_gradients(
     problem: Problem, parameters: Tensor, inputs: Tensor, targets: Tensor, diagnose: bool = False
 ) -> Figures:
-    """The outer "gradient" and, with `diagnose`, the logged figures: each summed over the tasks.
+    """The outer "gradient", what Adam "carried", and with `diagnose` the logged figures: each summed over the tasks.
 
     This is what a GPU replays as a graph, so it reads no value back.
     """
@@ -32,6 +32,8 @@ def summed_gradients(
         task, w0 = problem.task(parameters, inner, outer)
         outcome = method.gradient(task, w0)
         figures = {"gradient": problem.gradient_of(outcome)}
+        if task.carried:
+            figures["carried"] = problem.carried_on(task.carried)
         if diagnose:
             figures |= outer.as_queries_of(inner).score(outcome.weights)
             figures |= diagnose_inner_loop(task, w0, outcome) if method.uses_inner_loop else {}
@@ -67,21 +69,19 @@ class MetaStep:
         self._feature_figures = functools.partial(summed_feature_figures, self._problem)
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:
-        gradient, figures = self.gradient(state.w0, step, diagnose)
+        gradient, carried, figures = self._means_of_step(state.w0, step, diagnose)
         outer, count = self._settings.outer, self._settings.meta_batch
         figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
         rate, decay = outer_rate(outer, step, self._settings.steps), None
         if outer.weight_decay:
             decay = outer.weight_decay * self._problem.learned_weights(state.w0)
-        state, norm = outer_update(state, gradient, rate, outer, decay, self._precondition)
+        state, norm = outer_update(state, gradient, rate, outer, decay, self._precondition, carried)
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:
         """The mean gradient of a step's tasks and, with `diagnose`, the means of their figures."""
-        count = self._settings.meta_batch
-        totals = self._own_totals(self._functions[diagnose], parameters, range(step * count, (step + 1) * count))
-        gradient = self._processes.sum(totals.pop("gradient") if totals else torch.zeros_like(parameters)) / count
-        return gradient, self._means(totals, count) if diagnose else {}
+        gradient, _, figures = self._means_of_step(parameters, step, diagnose)
+        return gradient, figures
 
     def feature_figures(self, parameters: Tensor, indices: range) -> Figures:
         """The features' mean rank and length over these training tasks, where the model has features."""
@@ -104,6 +104,16 @@ class MetaStep:
 
     def unpack(self, parameters: Tensor) -> Learned:
         return self._problem.unpack(parameters)
+
+    def _means_of_step(self, parameters: Tensor, step: int, diagnose: bool) -> tuple[Tensor, Tensor | None, Figures]:
+        count, carried_size = self._settings.meta_batch, self._problem.carried_size
+        totals = self._own_totals(self._functions[diagnose], parameters, range(step * count, (step + 1) * count))
+
+        def mean(name: str, size: int) -> Tensor:
+            return self._processes.sum(totals.pop(name) if name in totals else parameters.new_zeros(size)) / count
+
+        gradient, carried = mean("gradient", len(parameters)), mean("carried", carried_size) if carried_size else None
+        return gradient, carried, self._means(totals, count) if diagnose else {}
 
     def _own_totals(self, function: Callable[..., Figures], parameters: Tensor, indices: range) -> Figures:
         """Over this process's share of the tasks, which may be none."""

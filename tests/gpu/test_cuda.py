@@ -35,6 +35,16 @@ def test_the_graph_is_trusted_and_follows_the_cpu(tiny, method):
         assert gpu.executor.graph_states() == ["trusted"]
 
 
+def test_the_graph_follows_a_carried_moment(tiny):
+    settings = tiny | GPU | {"inner.optimizer": "adam-carried", "inner.lr": 1e-3, "precision": "float64"}
+    gpu, cpu = workload_of(settings), workload_of(settings | {"device": "cpu"})
+    with gpu.running():
+        found, expected = gpu.step.initial_state(), cpu.step.initial_state()
+        for step in range(4):
+            (found, _), (expected, _) = gpu.step(found, step), cpu.step(expected, step)
+        assert relative_error(found.w0, expected.w0) < 1e-6 and gpu.executor.graph_states() == ["trusted"]
+
+
 def test_a_step_never_waits_for_the_gpu(tiny):
     workload = workload_of(tiny | GPU | {"method": "train-val", "steps": 10})
     with workload.running():

@@ -162,7 +162,9 @@ def test_a_task_gives_the_same_bits_in_any_chunk_even_past_32_bit_offsets():
     assert torch.equal(together[-1:], alone)
 
 
-@pytest.mark.parametrize(("adam", "guarded", "full_batch"), [(0, 1, 1), (0, 0, 0), (1, 0, 1), (1, 0, 0)])
+@pytest.mark.parametrize(
+    ("adam", "guarded", "full_batch"), [(0, 1, 1), (0, 0, 0), (1, 0, 1), (1, 0, 0), ("carried", 0, 0)]
+)
 def test_the_inner_update(adam, guarded, full_batch):
     w0, gradients, losses = rounded(1, 1500).expand(2, -1), rounded(3, 2, 1500), rounded(3, 2)
     gradients[:, 1] *= 0.01
@@ -170,9 +172,10 @@ def test_the_inner_update(adam, guarded, full_batch):
 
     def descend(advance, w0, gradients, losses):
         descent = Descent(w0, torch.zeros_like(w0) if adam else None)
+        earlier = w0.new_tensor([0, 700]) if adam == "carried" else None
         for number in range(3):
             loss = losses[number] if full_batch else None
-            descent = advance(descent, w0, loss, gradients[number], Step(number, 0.3, 0.7, guarded))
+            descent = advance(descent, w0, loss, gradients[number], Step(number, 0.3, 0.7, guarded, earlier))
         return descent
 
     found, expected = descend(triton().update, *here(w0, gradients, losses)), descend(update, w0, gradients, losses)

@@ -101,6 +101,7 @@ def test_the_number_of_cores_changes_no_bit(tiny):
     [
         *({"method": method} for method in METHODS),
         {"inner.optimizer": "adam", "inner.batch": 4, "data.augment": True, "data.rotations": True},
+        {"inner.optimizer": "adam-carried", "inner.batch": 4},
         {"method": "train-val", "cg.curvature": "gauss-newton", "eval.batch_norm": "inductive"},
         {"inner.optimizer": "ridge", "model.feature_length": 1},
         {"method": "train-val", "inner.optimizer": "ridge", "model.feature_length": 1, "eval.batch_norm": "inductive"},

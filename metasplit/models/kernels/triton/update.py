@@ -1,5 +1,7 @@
 """One update of the inner loop, in one or two launches. It follows `meta.update`, which is its reference."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -23,7 +25,8 @@ def fused_update(descent: Descent, w0: Tensor, loss: Tensor | None, gradient: Te
     moved, new_moment = torch.empty_like(gradient), None if moment is None else torch.empty_like(gradient)
     inputs = weights, w0, gradient, loss, parts, descent.lowest, None if moment is None else moment.contiguous()
     rates = float(step.lr), float(step.lam), 1 - ADAM_DECAY, 1 - ADAM_DECAY ** (step.number + 1), ADAM_EPSILON
-    launch(descend, 0, grid, *inputs, moved, lowest, new_moment, *strides, size, *rates)
+    earlier = None if step.earlier is None else step.earlier.contiguous()
+    launch(descend, 0, grid, *inputs, earlier, moved, lowest, new_moment, *strides, size, *rates, math.log(ADAM_DECAY))
     return Descent(moved, new_moment, (weights, gradient) if step.guarded and moment is None else None, lowest)
 
 
@@ -58,8 +61,9 @@ def squared_lengths(
 @triton.jit(do_not_specialize=["stride", "start_stride", "size"])
 def descend(
     weights: Pointer, w0: Pointer, gradient: Pointer, loss: Pointer, parts: Pointer, lowest: Pointer, moment: Pointer,
-    new_weights: Pointer, new_lowest: Pointer, new_moment: Pointer, stride: Scalar, start_stride: Scalar, size: Scalar,
-    rate: Scalar, lam: Scalar, forgetting: Scalar, correction: Scalar, epsilon: Scalar, BLOCK: tl.constexpr,
+    earlier: Pointer, new_weights: Pointer, new_lowest: Pointer, new_moment: Pointer, stride: Scalar,
+    start_stride: Scalar, size: Scalar, rate: Scalar, lam: Scalar, forgetting: Scalar, correction: Scalar,
+    epsilon: Scalar, log_decay: Scalar, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adam if there is a `moment`, and otherwise SGD, at no more than the inverse of the curvature in `parts`."""
     task, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -81,5 +85,7 @@ def descend(
         square = _row(moment, size, size, BLOCK)
         square += forgetting * (pull * pull - square)
         tl.store(new_moment + cell, square, index < size)
+        if earlier is not None:
+            correction += (1 - correction) * (1 - tl.exp(tl.load(earlier + task) * log_decay))
         own -= rate * pull / (tl.sqrt_rn(square / correction) + epsilon)
     tl.store(new_weights + cell, own, index < size)

@@ -45,8 +45,11 @@ def update(descent: Descent, w0: Tensor, loss: Tensor | None, gradient: Tensor, 
     pull = torch.add(gradient, displacement, alpha=step.lam)
     if second_moment is not None:
         second_moment = torch.lerp(pull.square(), second_moment, ADAM_DECAY)
-        deviation = (second_moment / _bias_correction(step)).sqrt()
-        return Descent(weights - step.lr * pull / (deviation + ADAM_EPSILON), second_moment, None, lowest)
+        variance = second_moment / _bias_correction(step)
+        if variance.requires_grad:
+            # A weight that has had no gradient stays put. Differentiating its step would give NaN, or rounding over ε.
+            pull, variance = pull.where(variance != 0, 0), variance.where(variance != 0, 1)
+        return Descent(weights - step.lr * pull / (variance.sqrt() + ADAM_EPSILON), second_moment, None, lowest)
     rate = step.lr if previous is None else _capped_rate(step.lr, weights - previous[0], gradient - previous[1])
     # Equal to (w − η∇L + ηλw0)/(1 + ηλ), which is stable for any λ.
     moved = weights - rate / (1 + rate * step.lam) * pull

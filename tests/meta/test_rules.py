@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from metasplit.meta import Task, adapt, rules
+from metasplit.meta import Method, Task, adapt, rules
 from metasplit.meta.diagnostics import diagnose_inner_loop
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.solver import gauss_newton_product, hessian_product
@@ -130,6 +130,18 @@ def test_inner_adam_matches_pytorchs_on_minibatches(task, w0):
         optimizer.step()
     found, _ = adapt(replace(task, loop=InnerSettings(5, 0.05, "adam", 4)), w0)
     torch.testing.assert_close(found, weights.detach())
+
+
+@pytest.mark.parametrize("adapted", [None, HEAD_ONLY], ids=["all", "head"])
+def test_the_gradient_through_adam_is_exact_also_where_weights_have_no_gradient(task, w0, adapted):
+    task = replace(task, loop=InnerSettings(3, 0.05, "adam", 4), adapted=adapted)
+    assert_is_gradient(Method().gradient(task, w0).gradient, lambda w: task.outer.loss(adapt(task, w)[0]), w0, 1e-7)
+
+
+def test_the_bodys_gradient_through_adam_is_exact_behind_a_zero_head(task, w0):
+    task, body = replace(task, loop=InnerSettings(3, 0.05, "adam", 4)), 1 - HEAD_ONLY
+    gradient = body * Method().gradient(task, body * w0).gradient
+    assert_is_gradient(gradient, lambda w: task.outer.loss(adapt(task, body * w)[0]), w0, 1e-7)
 
 
 def test_the_sgd_step_is_stable_for_any_penalty(task, w0):

@@ -1,6 +1,10 @@
 # @package _global_
 # The 5-way miniImageNet recipe of Zhou et al. (2019), whose figures Bai et al. give for train-train.
-# Theirs: everything not marked. Their pooling rounds up, which gives 1,152 features against 800 here.
+# The values are theirs unless marked. Beyond those, this differs from their code:
+# - Their pooling rounds up, which gives 1,152 features against 800 here.
+# - Their minibatches are shuffled. Ours hold two images of each class.
+# - The initial weights and batch norm's ε are PyTorch's, and the head starts at zero.
+# - The weights that are tested are the best on validation.
 defaults:
   - override /data: mini-imagenet
   - override /method: train-train
@@ -8,9 +12,9 @@ defaults:
 train_shot: 15  # a task holds train_shot + 1 images a class here, so one more than theirs
 steps: 100000
 meta_batch: 5
-lam: 0.0001  # ours: the size of the penalty that their code applies, which ignores the λ of their paper
+lam: 0.0001  # ours: their code ignores their paper's λ, and applies 1e-5 to 4e-3, by the size of each tensor
 inner:
-  optimizer: adam-carried  # theirs passes from task to task; here the tasks of a step run side by side
+  optimizer: adam-carried  # a step's tasks start from one moment here, where theirs passes from each to the next
   lr: 0.001
   steps: 8
   batch: 10

@@ -9,6 +9,7 @@ from tabulate import tabulate
 
 from metasplit.config.composition import GROUPS, compose, options, recipes
 from metasplit.config.settings import Settings
+from metasplit.meta.carried import MOMENT, STEPS
 from metasplit.models.plain_conv4 import last_side
 from metasplit.schema import flatten, roles
 
@@ -119,4 +120,11 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
             "output of `backbone`, before any blur. `metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain "
             "module that does it all."
         )
-    return parts + ["`method_state.pt` has what training learned besides the weights."] * card["has_method_state"]
+    if card["has_method_state"]:
+        parts.append("`method_state.pt` has what the method learned besides.")
+    if card["has_method_state"] and card["identity"].get("inner.optimizer") == "adam-carried":
+        parts.append(
+            f"The scores need Adam, with β1 = 0, to start each task from `{MOMENT}` and `{STEPS}` in that file. The "
+            "first is its `exp_avg_sq`, as one vector in the order of the weights."
+        )
+    return parts

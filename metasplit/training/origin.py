@@ -2,18 +2,22 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from metasplit.config.identity import Identity, before_the_test, identity_of
 from metasplit.config.setup import Setup
 from metasplit.errors import MetasplitError
+from metasplit.meta.carried import MOMENT, STEPS
+from metasplit.models.base import Weights
 from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
+from metasplit.schema import flatten
 from metasplit.scoring.checks import check_weights_fit
 from metasplit.training.extension import continuation, load_last
 
 OTHER_DATA = "init_from was trained on other data or other splits, which may hold these test classes."
+SHAPE_THE_GRADIENTS = "method.adapt", "model.adapt", "model.shared", "model.feature_length"
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +38,18 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
         return None
     best = RunFolder(settings.init_from).load_best("init_from")
     check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
-    if best.settings.method.rule != settings.method.rule:
-        best.learned.state.clear()
-    return best
+    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, setup)))
+
+
+def _state_that_applies(best: Checkpoint, setup: Setup) -> Weights:
+    """A method's state needs the same rule. Adam's needs the same gradients: at a moment of 0, its steps are 30 η."""
+    before, now = flatten(asdict(best.settings)), flatten(asdict(setup.settings))
+    changed = [key for key in SHAPE_THE_GRADIENTS if before[key] != now[key]]
+    if changed and setup.plan.carries_moment and MOMENT in best.learned.state:
+        logger.warning("Adam's moment starts afresh, since init_from had another %s.", " and ".join(changed))
+    same_rule = before["method.rule"] == now["method.rule"]
+    state = best.learned.state
+    return {name: state[name] for name in state if (not changed if name in (MOMENT, STEPS) else same_rule)}
 
 
 def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:

@@ -1,5 +1,7 @@
 """`inner.optimizer=adam-carried`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,6 +109,7 @@ def test_the_moment_goes_with_the_weights_to_an_export_another_way_and_init_from
     settings = tiny | CARRIED
     run = metasplit.train(**settings)
     cli("export", f"run={run.path}", "output=exported")
+    assert MOMENT in Path("exported/README.md").read_text()
     scores = [
         metasplit.train(**settings | change, init_from=str(source)).results["test"]
         for source, change in [
@@ -121,6 +124,34 @@ def test_the_moment_goes_with_the_weights_to_an_export_another_way_and_init_from
     fewer = step.unpack(step.pack(learned)).state
     assert len(fewer[MOMENT]) == len(learned.state[MOMENT]) - 17 and fewer[STEPS] == 8
     assert torch.equal(fewer[MOMENT][-2:], learned.state[MOMENT][-3:-1])
+
+
+@pytest.mark.parametrize(
+    ("source", "now", "is_kept"),
+    [
+        ({}, {"method": "train-val"}, True),
+        ({}, {"method": "reptile"}, True),
+        ({"method.adapt": "head"}, {}, False),
+        ({}, {"model.feature_length": 5}, False),
+    ],
+    ids=str,
+)
+def test_init_from_keeps_the_moment_unless_the_gradients_are_others(tiny, caplog, source, now, is_kept):
+    first = metasplit.train(**tiny | CARRIED | source)
+    state = state_of(metasplit.train(**tiny | CARRIED | now | {"steps": 0}, init_from=str(first.path)))
+    assert torch.equal(state[MOMENT], is_kept * state_of(first, "best.pt")[MOMENT]) and state[STEPS] == 8 * is_kept
+    assert ("moment starts afresh" in caplog.text) != is_kept
+
+
+class Differentiated(Method):
+    split = "holdout"
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adam-carried"])
+def test_the_default_gradient_trains_through_adam_from_a_zero_head(tiny, optimizer):
+    method = {"name": "own", "rule": f"{__name__}.Differentiated"}
+    run = metasplit.train(**tiny | {"inner.optimizer": optimizer, "inner.lr": 0.01}, method=method)
+    assert run.results["skipped_steps"] == 0 and 0 < run.results["diagnostics"]["gradient_norm"] < 100
 
 
 class ScaledStart(Method):

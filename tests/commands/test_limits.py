@@ -59,7 +59,7 @@ def test_a_store_larger_than_its_disk_is_refused_before_it_is_written(cli, monke
 
 
 def test_memory_that_runs_out_all_the_same_gives_a_short_error(cli, tiny, monkeypatch):
-    monkeypatch.setattr(MetaStep, "gradient", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(MetaStep, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "Memory ran out" in cli("train", *arguments(tiny), fails=True)
 
 

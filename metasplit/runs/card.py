@@ -10,7 +10,7 @@ from tabulate import tabulate
 from metasplit.config.composition import GROUPS, compose, options, recipes
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS
-from metasplit.models.plain_conv4 import last_side
+from metasplit.runs.card_code import conv4_code
 from metasplit.schema import flatten, roles
 
 IMAGENET = (
@@ -18,24 +18,6 @@ IMAGENET = (
     "only non-commercial research and education. Keep to them when you use the weights."
 )
 OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
-CONV4 = """```python
-from collections import OrderedDict
-
-import torch
-from torch import nn
-
-layers = OrderedDict()
-for k in (1, 2, 3, 4):
-    layers[f"conv{{k}}"] = nn.Conv2d({channels} if k == 1 else {filters}, {filters}, 3, padding=1, bias=False)
-    layers[f"norm{{k}}"] = nn.BatchNorm2d({filters}, track_running_stats=False)
-    layers[f"relu{{k}}"], layers[f"pool{{k}}"] = nn.ReLU(), nn.MaxPool2d(2)
-network = nn.Sequential(layers | {{"flatten": nn.Flatten(), "head": nn.Linear({features}, {way})}})
-{load}
-backbone = network[:-1]  # takes (N, {channels}, {size}, {size}) from 0 to 1, and uses that batch's statistics
-```"""
-LOAD = 'network.load_state_dict(torch.load("weights.pt", weights_only=True))'
-LOAD_WITH_PRIOR = """stored = torch.load("weights.pt", weights_only=True)
-network.load_state_dict({name: stored[name] for name in network.state_dict()})"""
 
 
 def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
@@ -103,22 +85,21 @@ def _scores(card: dict[str, Any]) -> str:
 def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     model, data, parts = settings.model, settings.data, []
     if model.is_built_in("conv4"):
-        shape = {"channels": data.channels, "size": data.size, "way": settings.train_shape[0]}
-        shape |= {"filters": model.filters, "features": model.filters * last_side(data.size) ** 2}
-        parts.append(CONV4.format(load=LOAD_WITH_PRIOR if model.prior_images else LOAD, **shape))
-    if model.has("feature_blur"):
-        parts.append("Blur each of the last maps with [1, 2, 1]/4 along both axes, with its edges repeated outwards.")
-    if model.feature_length:
+        is_ridge = settings.inner.optimizer == "ridge" and settings.method.rule in ("envelope", "implicit")
+        classifies = is_ridge and not (settings.outer.learn_head or card["identity"].get("init_from"))
+        parts += [
+            f"This code needs only PyTorch. Its images are (N, {data.channels}, {data.size}, {data.size}) from 0 to 1: "
+            "each whole picture, squashed to a square with Pillow's Lanczos filter.",
+            f"```python\n{conv4_code(settings, classifies)}```",
+        ]
+        if not classifies:
+            parts.append(
+                "The scores come after the method's adaptation to the support, which this code leaves out. "
+                "`metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain module that has had it."
+            )
+    elif model.feature_length:
         parts.append(
             f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
-        )
-    if model.has("prior_images"):
-        parts.append(
-            "The scores also use a prior, which the code above leaves out: the statistics of a batch, and any mean of "
-            f"the support, are taken as if it had {model.prior_images} more images with the training data's moments. "
-            "`stored` has those: each batch norm's `running_mean` and `running_var`, and `feature_mean`, the mean "
-            "output of `backbone`, before any blur. `metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain "
-            "module that does it all."
         )
     if card["has_method_state"]:
         parts.append("`method_state.pt` has what the method learned besides.")

@@ -1,12 +1,10 @@
 """The weights that come with the package."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import metasplit
 from metasplit.config.settings import Settings
@@ -45,11 +43,3 @@ def test_they_label_new_pictures_and_write_nothing_beside_themselves(name):
     predictions = metasplit.predict(f"shipped:{name}", "examples", "new")
     assert [one.label for one in predictions] == ["level"] * 5 + ["upright"] * 5
     assert sorted(SHIPPED.rglob("*")) == before
-
-
-@pytest.mark.parametrize("name", shipped_names())
-def test_the_code_on_their_cards_loads_them(name, monkeypatch):
-    monkeypatch.chdir(SHIPPED / name)
-    names, (code,) = {}, re.findall(r"```python\n(.*?)```", Path("README.md").read_text(encoding="utf-8"), re.S)
-    exec(code, names)
-    assert torch.equal(names["backbone"].conv4.weight, torch.load("weights.pt", weights_only=True)["conv4.weight"])

@@ -1,0 +1,56 @@
+"""The code on a card computes what metasplit does."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import metasplit
+from metasplit.runs.shipped import SHIPPED, shipped_names
+from tests.helpers import relative_error
+
+LABELS = torch.tensor([0, 1, 1, 2, 2, 2, 3])  # of uneven classes, and not as many as in training
+RIDGE = {"inner.optimizer": "ridge", "lam": 0.3, "data.size": 48, "steps": 1}
+PARTS = {"model.feature_length": 2, "model.feature_blur": True, "model.prior_images": 4}
+
+
+def check_card(folder, size, monkeypatch):
+    """Returns whether it has a classifier."""
+    folder = Path(folder).resolve()
+    names, (code,) = {}, re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(encoding="utf-8"), re.S)
+    with monkeypatch.context() as patch:
+        patch.chdir(folder)
+        exec(code, names)
+    coarse = torch.rand(10, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+    support, queries = nn.functional.interpolate(coarse, size).split([7, 3])
+    module, read = metasplit.load_run(folder).adapt(support, LABELS, **{"inner.lr": 1e-30}), []
+    head = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1]
+    head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    expected = module(queries)
+    assert relative_error(names["features"](support, queries)[1], read[0]) < 1e-4
+    if "classify" in names:
+        assert relative_error(names["classify"](support, LABELS, queries), expected.double()) < 1e-3
+    return "classify" in names
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_for_the_shipped_weights(name, monkeypatch):
+    assert check_card(SHIPPED / name, 84, monkeypatch) == (name == "mini-fast")
+
+
+@pytest.mark.parametrize(
+    ("settings", "classifies"),
+    [
+        ({}, True),
+        *(({key: value}, True) for key, value in PARTS.items()),
+        (PARTS | {"method": "train-val"}, True),
+        ({"outer.learn_head": True}, False),
+    ],
+    ids=str,
+)
+def test_for_each_part_of_the_head(tiny, cli, monkeypatch, settings, classifies):
+    run = metasplit.train(**tiny | RIDGE | settings)
+    cli("export", f"run={run.path}", "output=kept")
+    assert check_card("kept", 48, monkeypatch) == classifies

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
@@ -105,7 +104,7 @@ class Problem:
         return Task(inner, outer, plan.lam, loop, plan.solver, *masks, self._head_only, state, update, moment), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
-        """Each task's gradient for the parameters."""
+        """Each task's gradient for w0 and the method's state."""
         if not isinstance(outcome, Outcome) or outcome.gradient.shape[1:] != (self.layout.size,):
             raise MetasplitError(f"method={self.plan.name} must return an Outcome whose gradient is shaped like w0.")
         gradient = outcome.gradient if self._learned is None else outcome.gradient * self._learned
@@ -116,7 +115,7 @@ class Problem:
             )
         if outcome.state_gradients:
             gradient = torch.cat([gradient, self._state_layout.flatten(outcome.state_gradients, len(gradient))], dim=1)
-        return F.pad(gradient, (0, self.carried_size)) if self.carried_size else gradient
+        return gradient
 
     @property
     def carried_size(self) -> int:

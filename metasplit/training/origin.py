@@ -38,7 +38,17 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
         return None
     best = RunFolder(settings.init_from).load_best("init_from")
     check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
-    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, setup)))
+    return best
+
+
+def _what_applies(best: Checkpoint, setup: Setup, data_fingerprint: str) -> Checkpoint:
+    """What `init_from` keeps beside the weights."""
+    model, fixed = setup.settings.model, best.fixed
+    if model.is_built_in("conv4"):
+        # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
+        still_holds = best.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
+        fixed = fixed if model.has("prior_images") and still_holds else {}
+    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, setup)), fixed=fixed)
 
 
 def _state_that_applies(best: Checkpoint, setup: Setup) -> Weights:
@@ -55,10 +65,7 @@ def _state_that_applies(best: Checkpoint, setup: Setup) -> Weights:
 def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:
     if isinstance(start, Resumable):
         return _extension(setup, data_fingerprint, start)
-    if start and setup.settings.model.is_built_in("conv4"):
-        # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
-        still_holds = start.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
-        start = start if setup.settings.model.has("prior_images") and still_holds else replace(start, fixed={})
+    start = _what_applies(start, setup, data_fingerprint) if start else None
     weights = start.fingerprint if start else None
     identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
     return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metasplit.config.setup import Setup
@@ -112,7 +113,9 @@ class MetaStep:
         def mean(name: str, size: int) -> Tensor:
             return self._processes.sum(totals.pop(name) if name in totals else parameters.new_zeros(size)) / count
 
-        gradient, carried = mean("gradient", len(parameters)), mean("carried", carried_size) if carried_size else None
+        gradient, carried = mean("gradient", len(parameters) - carried_size), None
+        if carried_size:
+            gradient, carried = F.pad(gradient, (0, carried_size)), mean("carried", carried_size)
         return gradient, carried, self._means(totals, count) if diagnose else {}
 
     def _own_totals(self, function: Callable[..., Figures], parameters: Tensor, indices: range) -> Figures:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import metasplit
 from metasplit.meta import Method, Outcome
 from metasplit.meta.carried import MOMENT, STEPS
+from metasplit.models.layout import Layout
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.training.step import MetaStep
@@ -25,16 +26,13 @@ def state_of(run, name="last.pt"):
 def pytorchs_adam(workload, w0, moment, steps, batches):
     """The weights and the second moment after `batches`, on a plain module."""
     network, weights = plain_conv4(3, 16, 3, 16).double(), w0.clone().requires_grad_()
-    shapes = {name: value.shape for name, value in workload.step.unpack(workload.step.initial_state().w0)[0].items()}
+    layout = Layout(workload.step.unpack(workload.step.initial_state().w0).weights)
     adam = torch.optim.Adam([weights], 0.01, betas=(0.0, 0.999))
     adam.state[weights] = {"step": torch.tensor(float(steps)), "exp_avg": 0 * w0, "exp_avg_sq": moment.clone()}
 
     def loss(images, labels):
-        parts = weights.split([shape.numel() for shape in shapes.values()])
-        named = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-        return F.cross_entropy(
-            torch.func.functional_call(network, named, images.permute(0, 3, 1, 2).double() / 255), labels
-        )
+        pixels = images.permute(0, 3, 1, 2).double() / 255
+        return F.cross_entropy(torch.func.functional_call(network, layout.unflatten(weights), pixels), labels)
 
     for batch in batches:
         adam.zero_grad()

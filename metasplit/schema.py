@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import enum
 import functools
+import json
 import math
 import operator
 import os
@@ -141,6 +142,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in values.items():
         flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value})
     return flat
+
+
+def as_typed(value: Any) -> str:
+    """As it stands after `key=` on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

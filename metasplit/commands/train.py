@@ -35,6 +35,7 @@ from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
 from metasplit.paths import user_path
+from metasplit.runs.results import KEPT_THE_START, kept_the_start
 from metasplit.schema import build, flatten
 from metasplit.scoring.evaluation import format_score
 from metasplit.training.extension import CHOICES, extended_settings
@@ -126,6 +127,8 @@ def _train(settings: Settings) -> float:
         lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
     if _is_short(settings):
         lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. For real figures, use recipe=fast.")
+    if kept_the_start(results):
+        lines.append(KEPT_THE_START)
     way = f"{settings.eval.val_way}-way, " if settings.eval.val_way else ""
     lines.append(f"val:  {format_score(results['val'])} ({way}the best checkpoint, step {results['best_step']})")
     if results["test"]:

@@ -1,6 +1,5 @@
 """The page that goes with exported weights: how they were made, what they score, and on what terms."""
 
-import json
 import shlex
 from dataclasses import asdict
 from typing import Any
@@ -11,12 +10,14 @@ from metasplit.config.composition import GROUPS, compose, options, recipes
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS
 from metasplit.runs.card_code import conv4_code
-from metasplit.schema import flatten, roles
+from metasplit.runs.results import KEPT_THE_START, kept_the_start
+from metasplit.schema import as_typed, flatten, roles
 
 IMAGENET = (
     "These weights were learned from ImageNet's pictures, whose [terms](https://www.image-net.org/download.php) allow "
     "only non-commercial research and education. Keep to them when you use the weights."
 )
+ADAPTATION = "inner.optimizer", "inner.lr", "eval.inner_steps", "lam"
 OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
 
 
@@ -24,21 +25,27 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
     data, details = settings.data, card["data_details"]
     counts = ", ".join(f"{count} {split}" for split, count in details.get("classes", {}).items())
     images = f", {card['images_seen']:,} images through a backward pass" if "images_seen" in card else ""
+    kind = "Pre-trained" if settings.pretrain.epochs and not card["best_step"] else f"`{card['method']}`"
+    of_some_scores = [one for scored in card["evaluations"] for one in scored.get("warnings", [])]
+    numbered = [one for one in dict.fromkeys(of_some_scores) if one not in card["warnings"]]
     parts = [
         f"# {name}",
-        f"`{card['method']}` weights from metasplit {card['versions']['metasplit']}, made by",
+        f"{kind} weights from metasplit {card['versions']['metasplit']}, made by",
         f"```sh\n{command_of(settings)}\n```",
-        f"That took {card['seconds']:,.0f} s on {card['hardware']}: {card['tasks']:,} tasks{images}. Validation chose "
-        f"step {card['best_step']:,}.",
+        f"That took {card['seconds']:,.0f} s on {card['hardware']}: {card['tasks']:,} tasks{images}. "
+        + (KEPT_THE_START if kept_the_start(card) else f"Validation chose step {card['best_step']:,}."),
         f"The data is `{data.name}`, with the fingerprint `{card['data_fingerprint']}`."
         + (f" Its images are {data.size}×{data.size}, and its classes are {counts}." if counts else "")
         + " These are not the standard classes, images or size." * (details.get("standard") is False),
         "## Scores",
-        _scores(card),
+        _scores(card, numbered),
+        *(f"Warning {number}: {warning}" for number, warning in enumerate(numbered, 1)),
         *(f"Warning: {warning}" for warning in card["warnings"]),
         "## Loading",
-        "This folder serves as `run=` in `metasplit predict` and `metasplit evaluate`, and as `init_from=`. "
-        "`weights.pt` is a plain state dict. Its head is only where a task's own head starts.",
+        "This folder serves as `run=` in `metasplit predict` and `metasplit evaluate`, and as `init_from=` beside "
+        "the settings above"
+        + " and `pretrain.epochs=0`" * bool(settings.pretrain.epochs)
+        + ". `weights.pt` is a plain state dict. Its head is only where a task's own head starts.",
         *_loading(settings, card),
         "## Terms",
         IMAGENET if data.name in ("mini-imagenet", "tiered-imagenet") else OTHER_TERMS,
@@ -57,15 +64,14 @@ def command_of(settings: Settings) -> str:
         changes = {key: value for key, value in wanted.items() if key not in free and value != usual.get(key)}
         words = [f"{key}={value}" for key, value in groups.items()] + [f"recipe={recipe}"]
         words += ["data.root=DIR"] * (not settings.data.is_generated)
-        commands.append(words + [f"{'+' * (key not in usual)}{key}={_typed(value)}" for key, value in changes.items()])
+        commands.append(
+            words + [f"{'+' * (key not in usual)}{key}={as_typed(value)}" for key, value in changes.items()]
+        )
     return shlex.join(["metasplit", "train", *min(commands, key=len)])
 
 
-def _typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-
-
-def _scores(card: dict[str, Any]) -> str:
+def _scores(card: dict[str, Any], numbered: list[str]) -> str:
+    """A score names those of the `numbered` warnings that it has."""
     own = [card | {"split": split} for split in ("val", "test") if card[split]]
     rows = []
     for one in own + card["evaluations"]:
@@ -73,11 +79,12 @@ def _scores(card: dict[str, Any]) -> str:
         way = one["way"] if protocol or one["split"] == "test" else card["identity"].get("eval.val_way") or one["way"]
         changes = {key: value for key, value in protocol.items() if value != (card["identity"] | card).get(key, value)}
         shown = ("way", "shot", "eval.batch_norm", "eval.episodes", "eval.val_way", "eval.test")
-        others = " ".join(f"`{key}={_typed(value)}`" for key, value in changes.items() if key not in shown)
+        others = [f"`{key}={as_typed(value)}`" for key, value in changes.items() if key not in shown]
+        others += [f"**warning {k}**" for k, warning in enumerate(numbered, 1) if warning in one.get("warnings", [])]
         figure = f"loss {scores['loss']:.4g}" if scores["accuracy"] is None else f"{100 * scores['accuracy']:.2f}"
         figure += f" ± {100 * scores['ci95']:.2f}" if scores["ci95"] else ""
         task = one["data"], one["split"], way, one["shot"], one["batch_norm"], scores["episodes"]
-        rows.append([*("" if cell is None else str(cell) for cell in task), figure, others])
+        rows.append([*("" if cell is None else str(cell) for cell in task), figure, " ".join(others)])
     header = ["data", "classes", "way", "shot", "batch norm", "episodes", "accuracy in %, 95% interval", "with"]
     return tabulate(sorted(rows), header, "github", disable_numparse=True)
 
@@ -93,8 +100,9 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
             f"```python\n{conv4_code(settings, classifies)}```",
         ]
         if not classifies:
+            used = " ".join(f"{key}={as_typed(card['identity'][key])}" for key in ADAPTATION if key in card["identity"])
             parts.append(
-                "The scores come after the method's adaptation to the support, which this code leaves out. "
+                f"The scores come after the method's adaptation to the support (`{used}`), which this code leaves out. "
                 "`metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain module that has had it."
             )
     elif model.feature_length:

@@ -12,7 +12,7 @@ from metasplit.runs.card import card_text
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.shipped import CARD
 
-SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol")
+SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings")
 
 
 def export_run(run: RunFolder, output: Path) -> None:

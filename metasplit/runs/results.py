@@ -15,6 +15,7 @@ DIAGNOSTICS = (
     *("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order"),
     *("effective_rank", "feature_norm"),
 )
+KEPT_THE_START = "Validation kept the weights from before the first task, so meta-training adds nothing to the scores."
 
 
 def describe_scoring(setup: Setup, episodes: EpisodeSource, executor: Executor, split: str) -> dict[str, Any]:
@@ -58,6 +59,10 @@ def describe_training(
             {key: entry[key] for key in ("step", "accuracy", "ci95", "loss", "loss_ci95")} for entry in progress.history
         ],
     }
+
+
+def kept_the_start(results: dict[str, Any]) -> bool:
+    return results["steps"] > 0 and results["best_step"] == 0
 
 
 @functools.cache

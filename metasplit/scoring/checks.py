@@ -34,10 +34,12 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
             )
 
 
-def check_weights_fit(model: Model, weights: Weights, run: str) -> None:
+def check_weights_fit(model: Model, weights: Weights, run: str, needed: str = "") -> None:
+    """`needed` has the settings that would make them fit, if those are known."""
     wanted, found = (
         {name: value.shape[name in model.head :] for name, value in some.items()}
         for some in (model.initial_weights(2, 0), weights)
     )
     if wanted != found:
-        raise MetasplitError(f"{run} holds another network. Use the model, data.size and data.channels that it had.")
+        remedy = f"Set {needed}" if needed else "Use the model, data.size and data.channels that it had"
+        raise MetasplitError(f"{run} holds another network. {remedy}.")

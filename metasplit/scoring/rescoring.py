@@ -17,6 +17,7 @@ from metasplit.data.open_episodes import on_trial
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, refuse_inside, write_json
 from metasplit.runs.folder import RunFolder, folders_under
+from metasplit.runs.lineage import inherited_warnings
 from metasplit.runs.results import describe_scoring
 from metasplit.runtime.processes import Processes
 from metasplit.schema import flatten, merge, recorded
@@ -115,9 +116,8 @@ def _evaluate(
             raise MetasplitError("split=all would score the classes that this run was trained on. Give other data.")
         for settings in all_settings:
             check_splits(settings, episodes, [split])
-    if is_other:
-        logger.warning(OTHER_DATA)
-    for warning in setups[0].model_warnings():
+    warnings = episodes.leaks() + setups[0].model_warnings() + inherited_warnings(run.folder) + [OTHER_DATA] * is_other
+    for warning in (warnings := list(dict.fromkeys(warnings))):
         logger.warning(warning)
 
     evaluations = []
@@ -134,7 +134,7 @@ def _evaluate(
             "best_step": run.checkpoint.step,
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
-            "warnings": run.warnings + setup.model_warnings() + [OTHER_DATA] * is_other,
+            "warnings": run.warnings + warnings,
             "protocol": protocol,
             "per_episode": scores.episodes,
         }

@@ -2,22 +2,17 @@
 
 import contextlib
 import logging
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from metasplit.config.identity import Identity, before_the_test, identity_of
 from metasplit.config.setup import Setup
 from metasplit.errors import MetasplitError
-from metasplit.meta.carried import MOMENT, STEPS
-from metasplit.models.base import Weights
 from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
-from metasplit.schema import flatten
-from metasplit.scoring.checks import check_weights_fit
+from metasplit.runs.lineage import OTHER_DATA, inherited_warnings
 from metasplit.training.extension import continuation, load_last
-
-OTHER_DATA = "init_from was trained on other data or other splits, which may hold these test classes."
-SHAPE_THE_GRADIENTS = "method.adapt", "model.adapt", "model.shared", "model.feature_length"
+from metasplit.training.init_from import load_start, warn_of_changes, what_applies
 
 logger = logging.getLogger(__name__)
 
@@ -34,41 +29,20 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
     settings = setup.settings
     if settings.extend is not None:
         return load_last(RunFolder(settings.extend))
-    if settings.init_from is None:
-        return None
-    best = RunFolder(settings.init_from).load_best("init_from")
-    check_weights_fit(setup.model, best.learned.weights, f"init_from={settings.init_from}")
-    return best
-
-
-def _what_applies(best: Checkpoint, setup: Setup, data_fingerprint: str) -> Checkpoint:
-    """What `init_from` keeps beside the weights."""
-    model, fixed = setup.settings.model, best.fixed
-    if model.is_built_in("conv4"):
-        # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
-        still_holds = best.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
-        fixed = fixed if model.has("prior_images") and still_holds else {}
-    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, setup)), fixed=fixed)
-
-
-def _state_that_applies(best: Checkpoint, setup: Setup) -> Weights:
-    """A method's state needs the same rule. Adam's needs the same gradients: at a moment of 0, its steps are 30 η."""
-    before, now = flatten(asdict(best.settings)), flatten(asdict(setup.settings))
-    changed = [key for key in SHAPE_THE_GRADIENTS if before[key] != now[key]]
-    if changed and setup.plan.carries_moment and MOMENT in best.learned.state:
-        logger.warning("Adam's moment starts afresh, since init_from had another %s.", " and ".join(changed))
-    same_rule = before["method.rule"] == now["method.rule"]
-    state = best.learned.state
-    return {name: state[name] for name in state if (not changed if name in (MOMENT, STEPS) else same_rule)}
+    return None if settings.init_from is None else load_start(setup, RunFolder(settings.init_from))
 
 
 def origin_of(setup: Setup, data_fingerprint: str, start: Checkpoint | None) -> Origin:
     if isinstance(start, Resumable):
         return _extension(setup, data_fingerprint, start)
-    start = _what_applies(start, setup, data_fingerprint) if start else None
-    weights = start.fingerprint if start else None
-    identity = identity_of(setup.settings, setup.plan, data_fingerprint, weights)
-    return Origin(identity, start, [OTHER_DATA] if start and start.data_fingerprint != data_fingerprint else [])
+    settings = setup.settings
+    if start is None:
+        return Origin(identity_of(settings, setup.plan, data_fingerprint, None))
+    start, folder = what_applies(start, setup, data_fingerprint), RunFolder(str(settings.init_from))
+    identity = identity_of(settings, setup.plan, data_fingerprint, start.fingerprint)
+    warn_of_changes(start, folder, setup, identity)
+    is_other = start.data_fingerprint != data_fingerprint
+    return Origin(identity, start, inherited_warnings(folder) + [OTHER_DATA] * is_other)
 
 
 def find_folder(identity: Identity, out: str) -> RunFolder:
@@ -105,8 +79,7 @@ def find_twin(identity: Identity, folder: RunFolder, precision: str) -> tuple[Ru
 
 def _extension(setup: Setup, data_fingerprint: str, last: Resumable) -> Origin:
     settings, folder = setup.settings, RunFolder(str(setup.settings.extend))
-    record = folder.record()
-    earlier = record["identity"]
+    earlier = folder.record()["identity"]
     start, lineage = continuation(settings, last, earlier.get("extended_from"))
     identity = identity_of(settings, setup.plan, data_fingerprint, earlier["init_from"], lineage)
     refuse_unverified(identity, folder)
@@ -118,4 +91,4 @@ def _extension(setup: Setup, data_fingerprint: str, last: Resumable) -> Origin:
             f"extend={folder.path} was trained with other data or code: its {', '.join(changed)} has changed. "
             "Restore that, or use init_from to start from its weights."
         )
-    return Origin(identity, start, [OTHER_DATA] * (OTHER_DATA in record.get("warnings", [])))
+    return Origin(identity, start, inherited_warnings(folder))

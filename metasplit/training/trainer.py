@@ -73,7 +73,8 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
             setup = set_up(settings, hardware_of(settings, start.precision))
         try:
             pretrained = pretrain(setup, episodes, origin) if pretrains and not isinstance(start, Resumable) else None
-            Trainer(setup, episodes, folder, replace(origin, start=start), pretrained).run()
+            rival = origin.start if settings.steps and not (pretrains or settings.extend) else None
+            Trainer(setup, episodes, folder, replace(origin, start=start), pretrained).run(rival)
         except Exception as error:
             with contextlib.suppress(OSError):
                 folder.error.write_text(f"{type(error).__name__}: {error}\n", encoding="utf-8")
@@ -96,7 +97,8 @@ class Trainer:
     ) -> None:
         self._setup, self._settings, self._episodes, self._folder = setup, setup.settings, episodes, folder
         self._identity, start = origin.identity.entries, origin.start
-        self._warnings = episodes.leaks() + setup.plan.warnings() + setup.model_warnings() + origin.warnings
+        warnings = episodes.leaks() + setup.plan.warnings() + setup.model_warnings() + origin.warnings
+        self._warnings = list(dict.fromkeys(warnings))
         self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
         self._signals = DeferredSignals()
         if start:
@@ -116,11 +118,13 @@ class Trainer:
         self._started = time.monotonic() - self._progress.seconds
         self._last_log = self._progress.step, time.monotonic()
 
-    def run(self) -> None:
+    def run(self, rival: Checkpoint | None) -> None:
+        """`rival` has the weights of `init_from`, which training should have beaten."""
         with self._setup.running(self._episodes, self._executor), contextlib.closing(self._begin()) as self._board:
             with self._signals:
                 measure_prior(self._setup, self._episodes, self._step.unpack(self._state.w0).weights)
                 best = self._train()
+                self._warnings += self._losing_to(rival, best) if rival else []
                 diagnostics = self._diagnose(best)
                 test = self._score["test"](best.learned, self._stop_if_asked) if self._settings.eval.test else None
                 images = self._images_seen()
@@ -197,6 +201,14 @@ class Trainer:
         self._save(best=progress.record(Validation(summary | {"step": step}, episodes, learned), scheduled))
         self._last_log = self._last_log[0], self._last_log[1] + time.monotonic() - began
         return True
+
+    def _losing_to(self, rival: Checkpoint, best: Validation) -> list[str]:
+        """Only a warning: as a candidate they would change the results of runs that keep their hash."""
+        learned = self._step.unpack(self._step.pack(rival.learned))
+        summary, episodes = self._score["val"](learned, self._stop_if_asked)
+        if Validation(summary, episodes, learned).merit <= best.merit:
+            return []
+        return [f"The weights of init_from were better on validation: {format_score(summary)}. steps=0 keeps them."]
 
     def _diagnose(self, best: Validation) -> dict[str, float]:
         """The training figures of the weights that are scored, on the tasks that followed them."""

@@ -167,8 +167,6 @@ def test_images_dealt_at_random_score_chance_and_real_classes_do_not(tiny, tmp_p
 def test_init_from_starts_at_the_best_weights_of_another_run(tiny):
     first = metasplit.train(**tiny)
     assert metasplit.train(**tiny | {"steps": 0, "init_from": first}).results["test"] == first.results["test"]
-    with pytest.raises(MetasplitError, match="another network"):
-        metasplit.train(**tiny | {"init_from": first, "model.filters": 4})
 
 
 def test_a_non_finite_gradient_is_skipped_and_reported(tiny, monkeypatch):

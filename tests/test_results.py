@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import metasplit
+from metasplit.analysis.published import TRAIN_TRAIN, TRAIN_VAL
 from metasplit.commands import train
 from metasplit.config.composition import CONFIGS, compose
 from metasplit.config.identity import identity_of
@@ -233,6 +234,24 @@ def ridge_trial_rows():
 def test_the_tables(page, rows):
     text, wanted = (REPOSITORY / page).read_text(encoding="utf-8"), rows()
     assert wanted and all(f"\n{line}" in text for line in wanted), "\n" + "\n".join(wanted)
+
+
+def test_the_readmes_costs():
+    text = " ".join((REPOSITORY / "README.md").read_text(encoding="utf-8").split())
+    (cifar, mini), (whole, split) = read("fast/*/results.json"), paper_cards()
+    minutes = [round(run["seconds"] / 60) for run in (mini, cifar, whole, split)]
+    wanted = r"took {} minutes for miniImageNet and {} for CIFAR-FS.*`train-train` took {} minutes.*`train-val` {} \("
+    assert re.search(wanted.format(*minutes), text)
+    assert all(f"passes {run['images_seen'] / 1e6:.1f} million images" in text for run in (mini, cifar))
+
+
+@pytest.mark.parametrize(("page", "paper_rows"), [("README.md", readme_paper_rows), ("docs/results.md", paper_rows)])
+def test_the_published_column_has_the_reports_figures(page, paper_rows):
+    text, mini = (REPOSITORY / page).read_text(encoding="utf-8"), "mini-imagenet"
+    lines = [line for line in headline_rows() if DATA[mini] in line] + paper_rows()
+    figures = [TRAIN_TRAIN[mini, way, shot] for way in (5, 20) for shot in (1, 5)]
+    figures += [TRAIN_TRAIN[mini, 5, 5], TRAIN_VAL[mini, 5, 5, 3]]
+    assert all(f"\n{line} {one.split()[0]}" in text for line, one in zip(lines, figures, strict=True))
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])

@@ -28,17 +28,26 @@ TRAIN_VAL = {
     ("tiered-imagenet", 10, 1, 1): "29.18 ± 0.57",
     ("tiered-imagenet", 10, 5, 3): "43.15 ± 0.72",
 }
+OURS = "data.augment", "model.feature_length"
 
 
 def published(results: dict[str, Any]) -> str:
-    """The figure for a run's method and task, or "" if its protocol is not the papers'."""
+    """The figure for a run's method and task, or "" if its protocol is not the papers'.
+
+    It names what `recipe=paper` adds to their network and data, where the run has that.
+    """
+    figure, added = _figure(results), [key for key in OURS if results["identity"].get(key)]
+    return f"{figure} (ours adds {' and '.join(added)})" if figure and added else figure
+
+
+def _figure(results: dict[str, Any]) -> str:
     run = results["identity"]
     protocol = run["eval.batch_norm"], run["eval.queries"], run["model.name"], run.get("model.filters")
     if protocol != ("transductive", 1, "conv4", 32) or not results["data_details"].get("standard") or not run["steps"]:
         return ""
-    if run["train_tasks"] or run["init_from"] or run["data.augment"] or run.get("pretrain.epochs"):
+    if run["train_tasks"] or run["init_from"] or run.get("pretrain.epochs"):
         return ""
-    not_theirs = {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"}
+    not_theirs = {"train_queries", "model.feature_blur", "model.prior_images"}
     if run["inner.optimizer"] == "ridge" or not_theirs & run.keys():
         return ""
     task = run["data.name"], run["way"], run["shot"]

@@ -95,16 +95,16 @@ def prior_rows():
     ]
 
 
+def both_figures(folder):
+    """Of one kept run, in the order of MODES."""
+    found = read(f"{folder}/results.json") + read(f"{folder}/evaluations/test-*.json")
+    scores = {one["batch_norm"]: one["test"] for one in found}
+    assert len(scores) == len(found) and {one["episodes"] for one in scores.values()} == {2000}
+    return [figure(scores[mode]) for mode in MODES]
+
+
 def paper_rows():
-    """Of the shipped weights, which scoring/test_shipped.py ties to the kept runs."""
-    return [
-        row(
-            f"`{card['method']}`",
-            figure(card["test"]),
-            next((figure(one["test"]) for one in card["evaluations"] if one["batch_norm"] == "inductive"), ""),
-        )
-        for card in paper_cards()
-    ]
+    return [row(f"`{method}`", *both_figures(f"paper/{method}_*")) for method in ("train-train", "train-val")]
 
 
 def readme_paper_rows():
@@ -120,7 +120,7 @@ def paper_curve_rows():
             f"{run['images_seen']:,}",
             round(run["seconds"] / 60),
         )
-        for run in paper_cards()
+        for run in read("paper/*/results.json")
     ]
 
 
@@ -133,10 +133,6 @@ def paper_idea_rows():
         words += [f"{key}={used[key]}".removesuffix(".0") for key in keys if used.get(key, usual[key]) != usual[key]]
         rows.append(row(f"`{' '.join(words)}`", figure(run["val"])))
     return rows
-
-
-def paper_cards():
-    return [json.loads(path.read_bytes()) for path in sorted(SHIPPED.glob("mini-train-*/card.json"))]
 
 
 def paper_trial_rows():
@@ -238,7 +234,7 @@ def test_the_tables(page, rows):
 
 def test_the_readmes_costs():
     text = " ".join((REPOSITORY / "README.md").read_text(encoding="utf-8").split())
-    (cifar, mini), (whole, split) = read("fast/*/results.json"), paper_cards()
+    (cifar, mini), (whole, split) = read("fast/*/results.json"), read("paper/*/results.json")
     minutes = [round(run["seconds"] / 60) for run in (mini, cifar, whole, split)]
     wanted = r"took {} minutes for miniImageNet and {} for CIFAR-FS.*`train-train` took {} minutes.*`train-val` {} \("
     assert re.search(wanted.format(*minutes), text)

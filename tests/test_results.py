@@ -50,19 +50,26 @@ def row(*cells):
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def scorings(folders):
+    """Of the kept runs that match: each one's own test, and those made later."""
+    return read(f"{folders}/results.json") + read(f"{folders}/evaluations/test-*.json")
+
+
+def both_figures(found, *keys):
+    """For each value of the keys, in order, its figures in the order of MODES."""
+    assert {one["test"]["episodes"] for one in found} == {2000}
+    cells = {}
+    for one in found:
+        known = cells.setdefault(tuple(one[key] for key in keys), {})
+        assert known.setdefault(one["batch_norm"], figure(one["test"])) == figure(one["test"])
+    return [(key, [known[mode] for mode in MODES]) for key, known in sorted(cells.items())]
+
+
 def headline_rows():
     card = json.loads((SHIPPED / "mini-fast/card.json").read_text(encoding="utf-8"))
     assert card["identity"] in [run["identity"] for run in read("fast/*/results.json")]
-    scores = {
-        (one["data"], one["way"], one["shot"], one["batch_norm"]): one["test"]
-        for one in card["evaluations"] + read("fast/*/results.json") + read("fast/*/evaluations/*.json")
-    }
-    assert {one["episodes"] for one in scores.values()} == {2000}
-    cells = {key: figure(one) for key, one in scores.items()}
-    return [
-        row(DATA[data], f"{way}-way {shot}-shot", *(cells[data, way, shot, mode] for mode in MODES))
-        for data, way, shot in sorted({key[:3] for key in scores})
-    ]
+    found = both_figures(card["evaluations"] + scorings("fast/*"), "data", "way", "shot")
+    return [row(DATA[data], f"{way}-way {shot}-shot", *figures) for (data, way, shot), figures in found]
 
 
 def cost_rows():
@@ -95,16 +102,8 @@ def prior_rows():
     ]
 
 
-def both_figures(folder):
-    """Of one kept run, in the order of MODES."""
-    found = read(f"{folder}/results.json") + read(f"{folder}/evaluations/test-*.json")
-    scores = {one["batch_norm"]: one["test"] for one in found}
-    assert len(scores) == len(found) and {one["episodes"] for one in scores.values()} == {2000}
-    return [figure(scores[mode]) for mode in MODES]
-
-
 def paper_rows():
-    return [row(f"`{method}`", *both_figures(f"paper/{method}_*")) for method in ("train-train", "train-val")]
+    return [row(f"`{method}`", *figures) for (method,), figures in both_figures(scorings("paper/*"), "method")]
 
 
 def readme_paper_rows():
@@ -162,16 +161,8 @@ def lam_rows():
 
 
 def baseline_rows():
-    scores = {
-        (folder.name.partition("_")[0], one["shot"], one["batch_norm"]): figure(one["test"])
-        for folder in (RESULTS / "baselines").iterdir()
-        for files in ("results.json", "evaluations/*.json")
-        for one in read(f"baselines/{folder.name}/{files}")
-    }
-    return [
-        row(f"`{method}`", shot, *(scores[method, shot, mode] for mode in MODES))
-        for method, shot in sorted({key[:2] for key in scores})
-    ]
+    found = both_figures(scorings("baselines/*"), "method", "shot")
+    return [row(f"`{method}`", shot, *figures) for (method, shot), figures in found]
 
 
 def markdown_rows(grid):

@@ -19,7 +19,7 @@ class GpuKernel(NamedTuple):
 def profiled(function: Callable[[], object], device: torch.device) -> list[GpuKernel]:
     """What the call ran on a GPU, copies included, with the slowest first. A graph counts as the kernels in it."""
     torch.cuda.synchronize(device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         function()
         torch.cuda.synchronize(device)
     events = [event for event in profile.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]

@@ -22,10 +22,13 @@ def main(arguments: Sequence[str]) -> None:
     print(_times(report).text())
     checks = [row["disagreement"] for row in report["rows"] if "disagreement" in row]
     exact, timed = (max(max(check[kind].values()) for check in checks) for kind in ("float64", "timed"))
+    brackets = "; in brackets are those that the C kernels really do" * any(
+        "executed_share_of_peak" in row for row in report["rows"]
+    )
     print(
         f"\nThe meta-gradients agree to {exact:.1g} in float64, and to {timed:.1g} in {report['precision']}.\n"
-        f"The measured peak is {report['peak_multiply_adds_per_second'] / 1e9:.0f} billion multiply-adds a second. A "
-        "share counts those of direct convolutions; in brackets are those that the C kernels really do.\n"
+        f"The measured peak is {report['peak_multiply_adds_per_second'] / 1e9:.0f} billion multiply-adds a second, "
+        f"without AMX or tensor cores. A share counts those of direct convolutions{brackets}.\n"
         f"kernels: {report['kernels']}. {report['kernels_reason']}\nfile: {options.output}"
     )
     if profiles := [_profile(row).text() for row in report["rows"] if "profile" in row]:

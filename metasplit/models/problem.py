@@ -83,9 +83,10 @@ class Problem:
         w0, state, carried = self._divide(parameters)
         return Learned(self.layout.unflatten(w0), state | carried)
 
-    def learned_weights(self, parameters: Tensor) -> Tensor:
+    def learned_weights(self) -> Tensor:
         """1 at the weights that the outer loop learns, and 0 at the others and at the method's state."""
-        mask = torch.zeros_like(parameters)
+        size = self.layout.size + self._state_layout.size + self._carried_layout.size
+        mask = torch.zeros(size, dtype=self._dtype, device=self._device)
         mask[: self.layout.size] = 1 if self._learned is None else self._learned
         return mask
 

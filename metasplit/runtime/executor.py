@@ -43,6 +43,10 @@ class Executor:
                 indices = indices[len(chunk) :]
                 yield outputs
 
+    def call(self, function: Function, *inputs: Tensor) -> Outputs:
+        """A GPU replays the function as a graph, so it must read no value back."""
+        return self._graphs.run(function, *inputs) if self._graphs else function(*inputs)
+
     @property
     def tasks_at_once(self) -> int:
         return self.chunk * self.workers
@@ -58,8 +62,7 @@ class Executor:
     def _attempt(self, function: Function, w0: Tensor, draw: Draw, chunk: Sequence[int]) -> Outputs | None:
         """None if memory ran out. Returning first lets go of the tensors that the exception holds."""
         try:
-            batch = draw(chunk)
-            return self._graphs.run(function, w0, *batch) if self._graphs else function(w0, *batch)
+            return self.call(function, w0, *draw(chunk))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

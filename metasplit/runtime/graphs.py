@@ -151,6 +151,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _close(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:
+    if not eager.is_floating_point():
+        return torch.equal(replayed, eager)
     size = eager.norm()
     allowed = (NOISE_FACTOR * (again - eager).norm()).clamp(LEAST_TOLERANCE * size, MOST_TOLERANCE * size)
     return bool((replayed - eager).norm() <= allowed)

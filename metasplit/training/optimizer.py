@@ -10,6 +10,8 @@ from torch import Tensor
 from metasplit.config.settings import OuterSettings
 from metasplit.models.base import Weights
 from metasplit.models.layout import Layout
+from metasplit.runtime.executor import Executor
+from metasplit.runtime.graphs import Outputs
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # of Jordan et al. (2024), for five rounds
@@ -35,7 +37,7 @@ class OuterState(NamedTuple):
 def outer_update(
     state: OuterState,
     gradient: Tensor,
-    rate: float,
+    rate: float | Tensor,
     settings: OuterSettings,
     decay: Tensor | None = None,
     precondition: Precondition | None = None,
@@ -63,6 +65,29 @@ def outer_update(
         proposed.w0[-len(carried) :] = carried
     finite = norm.isfinite() & proposed.w0.isfinite().all()
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
+
+
+class OuterOptimizer:
+    """`outer_update` through the executor. Launched one by one, its small operations would keep a GPU waiting."""
+
+    def __init__(
+        self, executor: Executor, settings: OuterSettings, decay: Tensor | None, precondition: Precondition | None
+    ) -> None:
+        self._executor, self._settings, self._decay, self._precondition = executor, settings, decay, precondition
+
+    def __call__(
+        self, state: OuterState, gradient: Tensor, rate: float, carried: Tensor | None = None
+    ) -> tuple[OuterState, Tensor]:
+        # The rate is a tensor, or a graph would keep its first value. It goes last: a chunk of one cannot shrink.
+        inputs = *state, gradient, *([] if carried is None else [carried]), gradient.new_full((1,), rate)
+        outputs = self._executor.call(self._update, *inputs)
+        return OuterState(*(outputs[name] for name in OuterState._fields)), outputs["norm"]
+
+    def _update(self, *inputs: Tensor) -> Outputs:
+        w0, first, second, updates, gradient, *carried, rate = inputs
+        state = OuterState(w0, first, second, updates)
+        state, norm = outer_update(state, gradient, rate, self._settings, self._decay, self._precondition, *carried)
+        return state._asdict() | {"norm": norm}
 
 
 def muon(layout: Layout, head: Collection[str]) -> Precondition:

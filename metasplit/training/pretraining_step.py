@@ -15,7 +15,7 @@ from metasplit.models.layout import Layout
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
-from metasplit.training.optimizer import OuterState, muon, outer_update
+from metasplit.training.optimizer import OuterOptimizer, OuterState, muon
 from metasplit.training.step import Figures
 
 WARM_UP = 0.03  # of the steps
@@ -45,14 +45,15 @@ class PretrainingStep:
         self._template = self._model.initial_weights(episodes.capacity("train")[0].way, self._seed)
         self.layout = Layout(self._template)
         matrices = [name for name, value in self._template.items() if value.ndim > 1]
-        self._decay = self._settings.weight_decay * self._vector(
+        decay = self._settings.weight_decay * self._vector(
             {name: torch.full(shape, float(name in matrices)) for name, shape in self.layout.shapes.items()}
         )
-        self._precondition = muon(self.layout, self._model.head) if self._settings.optimizer == "muon" else None
+        precondition = muon(self.layout, self._model.head) if self._settings.optimizer == "muon" else None
+        self._optimizer = OuterOptimizer(executor, ADAM, decay, precondition)
 
     def __call__(self, state: OuterState, step: int) -> tuple[OuterState, Figures]:
         gradient, figures = self.gradient(state.w0, step)
-        state, norm = outer_update(state, gradient, self.rate(step), ADAM, self._decay, self._precondition)
+        state, norm = self._optimizer(state, gradient, self.rate(step))
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, weights: Tensor, step: int) -> tuple[Tensor, Figures]:

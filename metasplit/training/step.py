@@ -13,7 +13,7 @@ from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
-from metasplit.training.optimizer import OuterState, muon, outer_rate, outer_update
+from metasplit.training.optimizer import OuterOptimizer, OuterState, muon, outer_rate
 
 Figures = dict[str, Tensor]
 
@@ -60,8 +60,10 @@ class MetaStep:
         self._processes = Processes(setup.hardware.device)
         self._shape = Shape(*setup.settings.train_shape)
         self._problem = setup.problem(self._shape.way)
-        is_muon = setup.settings.outer.optimizer == "muon"
-        self._precondition = muon(self._problem.layout, self._model.head) if is_muon else None
+        outer = setup.settings.outer
+        decay = outer.weight_decay * self._problem.learned_weights() if outer.weight_decay else None
+        precondition = muon(self._problem.layout, self._model.head) if outer.optimizer == "muon" else None
+        self._optimizer = OuterOptimizer(executor, outer, decay, precondition)
         # Made once, since the executor keeps a graph for each function.
         self._functions = {
             diagnose: functools.partial(summed_gradients, self._problem, diagnose=diagnose)
@@ -73,10 +75,7 @@ class MetaStep:
         gradient, carried, figures = self._means_of_step(state.w0, step, diagnose)
         outer, count = self._settings.outer, self._settings.meta_batch
         figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
-        rate, decay = outer_rate(outer, step, self._settings.steps), None
-        if outer.weight_decay:
-            decay = outer.weight_decay * self._problem.learned_weights(state.w0)
-        state, norm = outer_update(state, gradient, rate, outer, decay, self._precondition, carried)
+        state, norm = self._optimizer(state, gradient, outer_rate(outer, step, self._settings.steps), carried)
         return state, figures | {"gradient_norm": norm}
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:

@@ -45,6 +45,27 @@ def test_the_graph_follows_a_carried_moment(tiny):
         assert relative_error(found.w0, expected.w0) < 1e-6 and gpu.executor.graph_states() == ["trusted"]
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "muon"])
+def test_a_replayed_outer_update_has_the_eager_bits_at_each_rate_and_drops_a_nan(tiny, optimizer):
+    settings = tiny | GPU | {"outer.optimizer": optimizer, "outer.weight_decay": 0.1}
+    replayed, eager = workload_of(settings), workload_of(settings | {"compute.cuda_graph": False})
+    with replayed.running():
+        found = expected = eager.step.initial_state()
+        for step in range(6):
+            gradient, rate = torch.randn_like(found.w0) * (torch.nan if step == 4 else 1), 0.1 / (1 + step)
+            found, _ = replayed.step._optimizer(found, gradient, rate)
+            expected, _ = eager.step._optimizer(expected, gradient, rate)
+        assert replayed.executor.graph_states() == ["trusted"]
+    assert found.updates == 5 and all(map(torch.equal, found, expected))
+
+
+def test_pretraining_follows_the_cpu(tiny):
+    settings = tiny | GPU | {"precision": "float64", "steps": 0, "eval.test": False}
+    settings |= {"pretrain": {"epochs": 2, "batch": 12, "group": 6, "optimizer": "muon", "cosine_scale": 10.0}}
+    gpu, cpu = metasplit.train(**settings), metasplit.train(**settings | {"device": "cpu"}, out="cpu")
+    assert relative_error(weights_of(gpu), weights_of(cpu)) < 1e-6
+
+
 def test_a_step_never_waits_for_the_gpu(tiny):
     workload = workload_of(tiny | GPU | {"method": "train-val", "steps": 10})
     with workload.running():

@@ -215,7 +215,7 @@ def spoil(monkeypatch, name, change):
 @pytest.mark.parametrize(
     ("name", "change", "said"),
     [
-        ("conv", lambda z: z.roll(1, 0), "their inductive output"),
+        ("conv", lambda z: z.flip(0), "their inductive output"),
         ("_stem_gradient_parts", lambda parts: 1.01 * parts, "their gradient"),
         ("unpool_adjoint", lambda all: (all[0], all[1], 0 * all[2]), "their Hessian-vector product"),
         ("update", lambda descent: descent._replace(weights=descent.weights * 1.001), "their inner update"),

@@ -12,8 +12,8 @@ import metasplit
 from metasplit.data.augmentation import crop, draw_crops
 from metasplit.errors import MetasplitError
 from metasplit.models.plain_conv4 import plain_conv4
-from metasplit.training.optimizer import MUON_RATE, OuterState, outer_update
-from metasplit.training.pretraining_step import ADAM, PretrainingStep
+from metasplit.training.optimizer import MUON_RATE, OuterState
+from metasplit.training.pretraining_step import PretrainingStep
 from tests.helpers import relative_error, weights_of, workload_of
 
 PRETRAIN = {"pretrain.epochs": 2, "pretrain.batch": 12, "pretrain.group": 6}
@@ -53,7 +53,7 @@ def test_it_follows_a_plain_loop_with_adamw(tiny, kernels, scale):
 def test_muon_steps_along_the_gradients_singular_vectors_and_leaves_the_rest_to_adam(tiny):
     step, _ = step_of(tiny | PRETRAIN | TUNED | {"precision": "float64"})
     state, gradient = OuterState.start(torch.zeros(step.layout.size).double()), torch.randn(step.layout.size).double()
-    moved = step.layout.unflatten(outer_update(state, gradient, 1.0, ADAM, state.w0, step._precondition)[0].w0)
+    moved = step.layout.unflatten(step._optimizer(state, gradient, 1.0)[0].w0)
     for name, part in step.layout.unflatten(gradient).items():
         if name in ("conv2.weight", "conv3.weight", "conv4.weight"):
             u, _, v = torch.linalg.svd(part.flatten(1), full_matrices=False)

@@ -18,14 +18,13 @@ class Tuning(NamedTuple):
     most_registers: int | None = None
 
 
-# For 32 filters, then for 64.
+# For 32 filters, then for 64: the fastest on an H100 of those that spill neither there nor at compute capability 8.0.
 TUNINGS = {
-    "convolve": (Tuning(128, 8, 2), Tuning(128, 8, 3)),
-    "convolve_and_pool": (Tuning(128, 8, 3),) * 2,
-    "filter_gradient_parts": (Tuning(16, 8, 3),) * 2,
-    "stem": (Tuning(64), Tuning(64, 8)),
-    # Left to itself, Triton 3.6's assembler stops at 168 registers, and spills on float pixels.
-    "stem_gradient_parts": (Tuning(32, most_registers=255), Tuning(32)),
+    "convolve": (Tuning(64, 4, 3), Tuning(128, 8, 3)),
+    "convolve_and_pool": (Tuning(64, 4, 3), Tuning(64, 4, 4)),
+    "filter_gradient_parts": (Tuning(16, 8),) * 2,
+    "stem": (Tuning(64),) * 2,
+    "stem_gradient_parts": (Tuning(16, 2), Tuning(32)),
     "moment_parts": (Tuning(64),) * 2,
     "pool": (Tuning(128), Tuning(64)),
     "unpool": (Tuning(64), Tuning(32)),

@@ -23,6 +23,7 @@ RESULTS = REPOSITORY / "results"
 DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS", "omniglot": "Omniglot"}
 ARMS = "train-val", "train-train", "train-train-implicit"
 MODES = "transductive", "inductive"
+FROM_SCRATCH = {"paper": "recipe=paper method={}", "zhou": "experiment=zhou"}
 STUDIES = {
     "ridge": ("scores1", "differences1"),
     "ridge-long": ("scores1", "differences1"),
@@ -36,6 +37,12 @@ STUDIES = {
 
 def read(pattern):
     return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob(pattern))]
+
+
+def settings_of(*overrides):
+    train.register()
+    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
+        return train.settings_of(hydra.compose("config", list(overrides)))
 
 
 def identity_on_the_data_of(run, settings):
@@ -102,12 +109,21 @@ def prior_rows():
     ]
 
 
+def from_scratch():
+    """The study, the method and its two figures."""
+    found = {study: both_figures(scorings(f"{study}/*"), "method") for study in FROM_SCRATCH}
+    return [(study, method, figures) for study in found for (method,), figures in found[study]]
+
+
 def paper_rows():
-    return [row(f"`{method}`", *figures) for (method,), figures in both_figures(scorings("paper/*"), "method")]
+    return [row(f"`{method}`", *figures) for _, method, figures in from_scratch()]
 
 
 def readme_paper_rows():
-    return [re.sub(r"`(.*?)`", r"miniImageNet, `recipe=paper method=\1` | 5-way 5-shot", line) for line in paper_rows()]
+    return [
+        row(f"miniImageNet, `{FROM_SCRATCH[study].format(method)}`", "5-way 5-shot", *figures)
+        for study, method, figures in from_scratch()
+    ]
 
 
 def paper_curve_rows():
@@ -119,8 +135,15 @@ def paper_curve_rows():
             f"{run['images_seen']:,}",
             round(run["seconds"] / 60),
         )
-        for run in read("paper/*/results.json")
+        for study in FROM_SCRATCH
+        for run in read(f"{study}/*/results.json")
     ]
+
+
+def zhou_adaptation_rows():
+    keys = "eval.batch_norm", "eval.inner_steps", "inner.lr"
+    found = read("zhou/*/evaluations/val-*.json")
+    return sorted(row(*(one["protocol"][key] for key in keys), figure(one["val"])) for one in found)
 
 
 def paper_idea_rows():
@@ -128,7 +151,7 @@ def paper_idea_rows():
     recipe, rows = compose({"data": "mini-imagenet", "recipe": "paper"}), []
     for run in read("paper-ideas/*/results.json"):
         used, usual = run["identity"], identity_on_the_data_of(run, recipe)
-        words = ["init_from=shipped:mini-train-train"] if used["init_from"] else []
+        words = ["init_from=RUN_DIR"] if used["init_from"] else []
         words += [f"{key}={used[key]}".removesuffix(".0") for key in keys if used.get(key, usual[key]) != usual[key]]
         rows.append(row(f"`{' '.join(words)}`", figure(run["val"])))
     return rows
@@ -216,6 +239,7 @@ def ridge_trial_rows():
         *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows, prior_rows)),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
         *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
+        ("docs/results.md", zhou_adaptation_rows),
     ],
 )
 def test_the_tables(page, rows):
@@ -226,8 +250,9 @@ def test_the_tables(page, rows):
 def test_the_readmes_costs():
     text = " ".join((REPOSITORY / "README.md").read_text(encoding="utf-8").split())
     (cifar, mini), (whole, split) = read("fast/*/results.json"), read("paper/*/results.json")
-    minutes = [round(run["seconds"] / 60) for run in (mini, cifar, whole, split)]
+    minutes = [round(run["seconds"] / 60) for run in (mini, cifar, whole, split, *read("zhou/*/results.json"))]
     wanted = r"took {} minutes for miniImageNet and {} for CIFAR-FS.*`train-train` took {} minutes.*`train-val` {} \("
+    wanted += r".*`experiment=zhou`.*took {} \("
     assert re.search(wanted.format(*minutes), text)
     assert all(f"passes {run['images_seen'] / 1e6:.1f} million images" in text for run in (mini, cifar))
 
@@ -237,7 +262,7 @@ def test_the_published_column_has_the_reports_figures(page, paper_rows):
     text, mini = (REPOSITORY / page).read_text(encoding="utf-8"), "mini-imagenet"
     lines = [line for line in headline_rows() if DATA[mini] in line] + paper_rows()
     figures = [TRAIN_TRAIN[mini, way, shot] for way in (5, 20) for shot in (1, 5)]
-    figures += [TRAIN_TRAIN[mini, 5, 5], TRAIN_VAL[mini, 5, 5, 3]]
+    figures += [TRAIN_TRAIN[mini, 5, 5], TRAIN_VAL[mini, 5, 5, 3], TRAIN_TRAIN[mini, 5, 5]]
     assert all(f"\n{line} {one.split()[0]}" in text for line, one in zip(lines, figures, strict=True))
 
 
@@ -249,6 +274,15 @@ def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
         named = {"data": run["data"], "method": run["method"], "recipe": recipe}
         settings = compose(named | {"precision": run["identity"]["precision"]})
         assert identity_on_the_data_of(run, settings) == run["identity"]
+
+
+def test_the_shipped_train_train_is_todays_zhou_and_beat_the_paper_recipe_on_the_same_validation_episodes():
+    card, (rival,) = metasplit.load_run("shipped:mini-train-train").results, read("paper/train-train_*/results.json")
+    settings = settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300")
+    assert identity_on_the_data_of(card, settings) == card["identity"]
+    used = {key: card["identity"][key] for key in ("eval.batch_norm", "eval.inner_steps", "inner.lr")}
+    (own,) = [one["val"] for one in card["evaluations"] if one.get("val") and used.items() <= one["protocol"].items()]
+    assert own["fingerprint"] == rival["val"]["fingerprint"] and own["accuracy"] > rival["val"]["accuracy"]
 
 
 @pytest.mark.parametrize(("page", "end"), [("README.md", "In a clone"), ("docs/results.md", "\n## ")])
@@ -264,11 +298,9 @@ def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
         arm: [runs[arm] for key, runs in ridge_trials().items() if key[0] == shot and arm in runs] for arm in ARMS
     }
     assert len(set(map(len, trials.values()))) == 1
-    train.register()
     for arm, runs in trials.items():
         best = max(runs, key=lambda run: run["val"]["accuracy"])
-        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            settings = train.settings_of(hydra.compose("config", ["experiment=ridge", f"arm={arm}-{shot}shot"]))
+        settings = settings_of("experiment=ridge", f"arm={arm}-{shot}shot")
         assert (settings.lam, settings.outer.lr) == (best["lam"], best["identity"]["outer.lr"])
         assert identity_on_the_data_of(best, settings) in [run["identity"] for run in read("ridge/*/results.json")]
 

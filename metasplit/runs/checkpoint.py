@@ -38,9 +38,11 @@ class Checkpoint:
         _save(self._stored(), path)
 
     def export(self, folder: Path) -> None:
-        _save(self.fixed | self.learned.weights, folder / EXPORTED_WEIGHTS)
-        if self.learned.state:
-            _save(self.learned.state, folder / EXPORTED_STATE)
+        # They are views of one vector, all of which each file would hold.
+        weights, state = ({name: value.clone() for name, value in part.items()} for part in self.learned)
+        _save(self.fixed | weights, folder / EXPORTED_WEIGHTS)
+        if state:
+            _save(state, folder / EXPORTED_STATE)
 
     @staticmethod
     def exported(folder: Path, card: dict[str, Any]) -> "Checkpoint":

@@ -35,6 +35,12 @@ def test_the_card_loads_the_weights_states_the_scores_and_gives_the_same_run(run
     assert all(torch.equal(value, best[name]) for name, value in names["network"].state_dict().items())
 
 
+def test_each_file_holds_only_its_own_tensors(run):
+    for name in ("weights.pt", "method_state.pt"):
+        tensors = torch.load(Path("kept/name", name), weights_only=True).values()
+        assert {one.untyped_storage().nbytes() - one.nbytes for one in tensors} == {0}
+
+
 def test_shipped_weights_serve_as_the_run_does_and_are_never_written_to(run, tiny, cli, monkeypatch):
     for module in (folder, shipped):
         monkeypatch.setattr(module, "SHIPPED", Path("kept").resolve())

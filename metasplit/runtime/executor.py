@@ -25,7 +25,9 @@ class Executor:
         self.chunk = compute.chunk or usual_chunk or (1 if on_cpu else GPU_CHUNK)
         self.workers = (compute.workers or torch.get_num_threads()) if on_cpu else 1
         self.pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
-        self._graphs = Graphs() if device.type == "cuda" and compute.cuda_graph else None
+        graphed = device.type == "cuda" and compute.cuda_graph
+        self._graphs = Graphs() if graphed else None
+        self._updates = Graphs(exact=True) if graphed else None
         self._last_failure = ""
 
     def map(self, function: Function, w0: Tensor, draw: Draw, indices: Sequence[int]) -> Iterator[Outputs]:
@@ -43,26 +45,27 @@ class Executor:
                 indices = indices[len(chunk) :]
                 yield outputs
 
-    def call(self, function: Function, *inputs: Tensor) -> Outputs:
-        """A GPU replays the function as a graph, so it must read no value back."""
-        return self._graphs.run(function, *inputs) if self._graphs else function(*inputs)
+    def update(self, function: Function, *inputs: Tensor) -> Outputs:
+        """Runs an outer update. A GPU replays it as a graph, so it must read no value back."""
+        return self._updates.run(function, *inputs) if self._updates else function(*inputs)
 
     @property
     def tasks_at_once(self) -> int:
         return self.chunk * self.workers
 
     def graph_states(self) -> list[str]:
-        return self._graphs.states() if self._graphs else []
+        return sorted({state for graphs in (self._graphs, self._updates) if graphs for state in graphs.states()})
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)
-        if self._graphs:
-            self._graphs.clear()
+        for graphs in filter(None, (self._graphs, self._updates)):
+            graphs.clear()
 
     def _attempt(self, function: Function, w0: Tensor, draw: Draw, chunk: Sequence[int]) -> Outputs | None:
         """None if memory ran out. Returning first lets go of the tensors that the exception holds."""
         try:
-            return self.call(function, w0, *draw(chunk))
+            batch = draw(chunk)
+            return self._graphs.run(function, w0, *batch) if self._graphs else function(w0, *batch)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

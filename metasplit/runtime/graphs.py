@@ -76,8 +76,8 @@ class GraphFailed(Exception):
 class CheckedReplay:
     """The first call captures, the next ones compare, and after a match they replay."""
 
-    def __init__(self, function: Function, capture: Capture) -> None:
-        self._function, self._capture = function, capture
+    def __init__(self, function: Function, capture: Capture, exact: bool) -> None:
+        self._function, self._capture, self._exact = function, capture, exact
         self._replay: Any = None
         self._mismatches = 0
         self.state = "new"
@@ -92,14 +92,15 @@ class CheckedReplay:
             elif all(value.isfinite().all() for value in eager.values()):
                 self._compare(self._replay(*inputs), eager, self._function(*inputs))
         except RuntimeError as error:
-            if is_out_of_memory(error) and len(inputs[-1]) > 1:
+            if is_out_of_memory(error) and not self._exact and len(inputs[-1]) > 1:
                 raise  # a smaller chunk may fit
             raise GraphFailed(f"the capture failed: {str(error).partition(chr(10))[0]}") from error
         return eager
 
     def _compare(self, replayed: Outputs, eager: Outputs, again: Outputs) -> None:
+        agree = _same if self._exact else _close
         differing = [
-            name for name in eager if name not in COUNTS and not _close(replayed[name], eager[name], again[name])
+            name for name in eager if name not in COUNTS and not agree(replayed[name], eager[name], again[name])
         ]
         self._mismatches += bool(differing)
         if self._mismatches == COMPARISONS:
@@ -110,8 +111,9 @@ class CheckedReplay:
 class Graphs:
     """One graph for each function. After any failure there are none, since a failed capture can spoil the next."""
 
-    def __init__(self, make_capture: Callable[[], Capture] = CudaCapture) -> None:
-        self._make_capture = make_capture
+    def __init__(self, make_capture: Callable[[], Capture] = CudaCapture, exact: bool = False) -> None:
+        """`exact` is for the outer update. Its step could hide in a tolerance, so a replay must have its very bits."""
+        self._make_capture, self._exact = make_capture, exact
         self._capture: Capture | None = None
         self._replays: dict[Function, tuple[Hashable, CheckedReplay]] = {}
         self.failed = False
@@ -123,7 +125,7 @@ class Graphs:
         shapes = [tensor.shape for tensor in inputs]
         if function not in self._replays:
             self._capture = self._capture or self._make_capture()
-            self._replays[function] = tuple(shapes), CheckedReplay(function, self._capture)
+            self._replays[function] = tuple(shapes), CheckedReplay(function, self._capture, self._exact)
         captured, replay = self._replays[function]
         try:
             return (replay if captured == tuple(shapes) else function)(*inputs)
@@ -135,7 +137,11 @@ class Graphs:
         return ["eager"] if self.failed else sorted({replay.state for _, replay in self._replays.values()})
 
     def give_up(self, reason: str) -> None:
-        logger.warning("No CUDA graphs: %s. Going on without them, which is slower and gives the same results.", reason)
+        logger.warning(
+            "No CUDA graphs%s: %s. Going on without them, which is slower and gives the same results.",
+            " for the outer update" * self._exact,
+            reason,
+        )
         self.failed = True
         self.clear()
 
@@ -150,9 +156,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
+def _same(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:
+    return torch.equal(replayed, eager) and torch.equal(again, eager)
+
+
 def _close(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:
-    if not eager.is_floating_point():
-        return torch.equal(replayed, eager)
     size = eager.norm()
     allowed = (NOISE_FACTOR * (again - eager).norm()).clamp(LEAST_TOLERANCE * size, MOST_TOLERANCE * size)
     return bool((replayed - eager).norm() <= allowed)

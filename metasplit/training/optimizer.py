@@ -78,13 +78,13 @@ class OuterOptimizer:
     def __call__(
         self, state: OuterState, gradient: Tensor, rate: float, carried: Tensor | None = None
     ) -> tuple[OuterState, Tensor]:
-        # The rate is a tensor, or a graph would keep its first value. It goes last: a chunk of one cannot shrink.
-        inputs = *state, gradient, *([] if carried is None else [carried]), gradient.new_full((1,), rate)
-        outputs = self._executor.call(self._update, *inputs)
+        # The rate is a tensor, or a graph would keep its first value.
+        inputs = *state, gradient, gradient.new_full((), rate), *([] if carried is None else [carried])
+        outputs = self._executor.update(self._update, *inputs)
         return OuterState(*(outputs[name] for name in OuterState._fields)), outputs["norm"]
 
     def _update(self, *inputs: Tensor) -> Outputs:
-        w0, first, second, updates, gradient, *carried, rate = inputs
+        w0, first, second, updates, gradient, rate, *carried = inputs
         state = OuterState(w0, first, second, updates)
         state, norm = outer_update(state, gradient, rate, self._settings, self._decay, self._precondition, *carried)
         return state._asdict() | {"norm": norm}

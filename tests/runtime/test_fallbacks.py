@@ -55,6 +55,19 @@ def test_a_replay_is_trusted_only_after_it_matched_on_fresh_inputs(capture, nois
     assert said in caplog.text and len(caplog.records) == bool(said)
 
 
+@pytest.mark.parametrize(("capture", "state"), [(faithful, "trusted"), (stale_weights, "eager")])
+def test_an_updates_replay_must_have_its_bits_since_a_stale_rate_is_within_any_tolerance(capture, state, caplog):
+    graphs, weights = Graphs(lambda: capture, exact=True), torch.ones(4).double()
+
+    def update(rate, weights):
+        return {"w0": weights - rate}
+
+    for rate in torch.linspace(1e-6, 0, 6):
+        assert torch.equal(graphs.run(update, rate, weights)["w0"], weights - rate)
+    assert graphs.states() == [state]
+    assert ("for the outer update" in caplog.text) == (state == "eager")
+
+
 def test_one_unlucky_comparison_does_not_reject_a_graph():
     errors = iter([0.05, 0, 0])
     graphs = Graphs(lambda: lambda function, inputs: lambda x: {"gradient": x * (1 + next(errors))})

@@ -15,10 +15,9 @@ class Tuning(NamedTuple):
     block: int | None = None
     warps: int = 4
     stages: int = 1
-    most_registers: int | None = None
 
 
-# For 32 filters, then for 64: the fastest on an H100 of those that spill neither there nor at compute capability 8.0.
+# For 32 filters, then for 64: timed on an H100, and free of spills at compute capabilities 8.0 and 9.0.
 TUNINGS = {
     "convolve": (Tuning(64, 4, 3), Tuning(128, 8, 3)),
     "convolve_and_pool": (Tuning(64, 4, 3), Tuning(64, 4, 4)),
@@ -65,8 +64,8 @@ def divide(kernel: Any, filters: int, items: int, most_parts: int) -> tuple[int,
 
 
 def launch(kernel: Any, filters: int, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    block, warps, stages, registers = tuning(kernel, filters)
+    block, warps, stages = tuning(kernel, filters)
     offered = {"FILTERS": filters, "BLOCK": block}
     constants = {name: value for name, value in offered.items() if name in kernel.arg_names} | constants
-    options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+    options = {"num_warps": warps, "num_stages": stages}
     launcher.get()(kernel, grid, arguments, constants | options)

@@ -22,7 +22,7 @@ TUNINGS = {
     "convolve": (Tuning(64, 4, 3), Tuning(128, 8, 3)),
     "convolve_and_pool": (Tuning(64, 4, 3), Tuning(64, 4, 4)),
     "filter_gradient_parts": (Tuning(16, 8),) * 2,
-    "stem": (Tuning(64),) * 2,
+    "stem": (Tuning(64), Tuning(64, 8)),  # 4 warps are faster for 64 too, but spill at 8.0 with Triton 3.8
     "stem_gradient_parts": (Tuning(16, 2), Tuning(32)),
     "moment_parts": (Tuning(64),) * 2,
     "pool": (Tuning(128), Tuning(64)),

@@ -4,19 +4,18 @@ import functools
 import json
 import re
 
-import hydra
 import numpy as np
 import pytest
 from PIL import Image
 
 import metasplit
 from metasplit.analysis.published import TRAIN_TRAIN, TRAIN_VAL
-from metasplit.commands import train
-from metasplit.config.composition import CONFIGS, compose
+from metasplit.config.composition import compose
 from metasplit.config.identity import identity_of
 from metasplit.config.setup import plan_of
 from metasplit.intervals import half_width
 from metasplit.runs.shipped import SHIPPED
+from tests.composing import settings_of
 from tests.helpers import REPOSITORY
 
 RESULTS = REPOSITORY / "results"
@@ -37,12 +36,6 @@ STUDIES = {
 
 def read(pattern):
     return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob(pattern))]
-
-
-def settings_of(*overrides):
-    train.register()
-    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        return train.settings_of(hydra.compose("config", list(overrides)))
 
 
 def identity_on_the_data_of(run, settings):
@@ -111,8 +104,13 @@ def prior_rows():
 
 def from_scratch():
     """The study, the method and its two figures."""
-    found = {study: both_figures(scorings(f"{study}/*"), "method") for study in FROM_SCRATCH}
-    return [(study, method, figures) for study in found for (method,), figures in found[study]]
+    rows = []
+    for study in FROM_SCRATCH:
+        found = scorings(f"{study}/*")
+        methods = both_figures(found, "method")
+        assert len(found) == len(MODES) * len(methods)  # none was scored twice
+        rows += [(study, method, figures) for (method,), figures in methods]
+    return rows
 
 
 def paper_rows():

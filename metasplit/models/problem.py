@@ -85,7 +85,7 @@ class Problem:
 
     def learned_weights(self) -> Tensor:
         """1 at the weights that the outer loop learns, and 0 at the others and at the method's state."""
-        size = self.layout.size + self._state_layout.size + self._carried_layout.size
+        size = self.layout.size + self._state_layout.size + self.carried_size
         mask = torch.zeros(size, dtype=self._dtype, device=self._device)
         mask[: self.layout.size] = 1 if self._learned is None else self._learned
         return mask

@@ -7,6 +7,7 @@ import pytest
 import metasplit
 from metasplit.commands import train
 from metasplit.config.composition import CONFIGS, compose
+from tests.composing import settings_of
 from tests.helpers import make_pictures, results_in, write_split_folders
 
 RUNS = {
@@ -113,12 +114,10 @@ def test_the_matched_arms_differ_in_the_method_alone(name, data):
 
 @pytest.mark.parametrize("column", ["mini-5w5s", "tiered-10w1s"])
 def test_the_tables_take_the_papers_recipe_with_the_same_tasks_for_both_methods(column):
-    train.register()
-    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        whole, split, second_table = (
-            train.settings_of(hydra.compose("config", [f"experiment={name}", f"column={column}", f"method={arm}"]))
-            for name, arm in (("table1", "train-train"), ("table1", "train-val"), ("table2", "train-val"))
-        )
+    whole, split, second_table = (
+        settings_of(f"experiment={name}", f"column={column}", f"method={arm}")
+        for name, arm in (("table1", "train-train"), ("table1", "train-val"), ("table2", "train-val"))
+    )
     task = {"data": whole.data.name, "way": whole.way, "shot": whole.shot, "recipe": "paper"}
     assert whole == compose(task | {"method": "train-train"})
     assert split == second_table == compose(task | {"method": "train-val"})

@@ -2,13 +2,12 @@ import json
 import shutil
 from pathlib import Path
 
-import hydra
 import pytest
 import torch
 import yaml
 
-from metasplit.commands import train
 from metasplit.config.composition import CONFIGS, compose
+from tests.composing import settings_of
 from tests.helpers import arguments, results_in, scores_in
 
 
@@ -18,11 +17,9 @@ def options(group):
 
 @pytest.mark.parametrize("data", options("data"))
 def test_the_python_api_and_hydra_compose_the_same_settings(data):
-    train.register()
-    with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-        for method in ("train-train", "train-train-implicit", "train-val", "anil"):
-            chosen = {"data": data, "method": method, "outer.lr": 0.5}
-            assert train.settings_of(hydra.compose("config", arguments(chosen))) == compose(chosen)
+    for method in ("train-train", "train-train-implicit", "train-val", "anil"):
+        chosen = {"data": data, "method": method, "outer.lr": 0.5}
+        assert settings_of(*arguments(chosen)) == compose(chosen)
 
 
 def test_the_default_command_says_starter_set_and_ends_with_what_to_do_next(cli):

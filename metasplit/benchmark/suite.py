@@ -22,7 +22,9 @@ from metasplit.benchmark.workload import Workload
 from metasplit.config.limits import check_limits, check_memory
 from metasplit.config.settings import Settings
 from metasplit.config.setup import hardware_of, set_up
+from metasplit.data.checksums import DIGEST_BYTES
 from metasplit.data.image_episodes import ImageEpisodes
+from metasplit.data.images import Picture
 from metasplit.data.store import SPLITS, SplitImages, Store, write_store
 from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
@@ -141,8 +143,9 @@ def _noise(settings: Settings, folder: Path) -> ImageEpisodes:
     rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
     classes = {str(index): settings.shot + 4 for index in range(2 * settings.way)}
 
-    def images() -> Iterator[tuple[str, np.ndarray]]:
-        return (("noise", rng.integers(0, 256, shape, np.uint8)) for _ in range(sum(classes.values())))
+    def images() -> Iterator[tuple[str, Picture]]:
+        for _ in range(sum(classes.values())):
+            yield "noise", Picture(rng.integers(0, 256, shape, np.uint8), rng.bytes(DIGEST_BYTES))
 
     write_store(folder, (SplitImages(split, classes, images()) for split in SPLITS), shape, {"form": "noise"})
     return ImageEpisodes(Store(folder), settings.data)

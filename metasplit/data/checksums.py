@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 BLOCK = 1 << 24  # what one thread takes at a time
 READ = 1 << 18  # small enough to stay in a core's cache
+DIGEST_BYTES = 16
 T = TypeVar("T")
 
 
@@ -33,7 +34,7 @@ class Fingerprint:
 
 
 def image_digest(pixels: bytes) -> bytes:
-    return hashlib.sha256(pixels).digest()[:16]
+    return hashlib.sha256(pixels).digest()[:DIGEST_BYTES]
 
 
 def fingerprint_of(pixels: Path, shape: Sequence[int], sizes: Mapping[str, list[int]]) -> str:
@@ -45,7 +46,7 @@ def fingerprint_of(pixels: Path, shape: Sequence[int], sizes: Mapping[str, list[
     fingerprint = Fingerprint(shape)
     for split, counts in sizes.items():
         fingerprint.begin_split(split, counts)
-        fingerprint.add(digests.read(16 * sum(counts)))
+        fingerprint.add(digests.read(DIGEST_BYTES * sum(counts)))
     return str(fingerprint)
 
 

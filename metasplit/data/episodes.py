@@ -1,7 +1,7 @@
 """Episodes: each is a pure function of a seed, a split and an index."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,22 @@ class Shape(NamedTuple):
     per_class: int
 
 
+class DataClass(NamedTuple):
+    """One class of a data set, with what tells it from the classes of other data."""
+
+    name: str
+    """No other class of this data has it, in any split."""
+    is_named: bool
+    """False if the name is only a number, such as `17` or `class-000017`, and so means nothing in other data."""
+    digests: Callable[[], list[bytes]]
+    """16 bytes for each picture as it is stored, which depends on data.size and data.channels. It reads the pixels."""
+    source_digests: Callable[[], list[bytes]]
+    """The same for each picture before resizing, in any lossless form. Empty for a store that has no record of them.
+
+    An RGB picture that is stored at its own size has one digest of both kinds, so the two can be pooled in one set.
+    """
+
+
 class EpisodeSource(ABC):
     fingerprint: str
 
@@ -43,6 +59,18 @@ class EpisodeSource(ABC):
     @abstractmethod
     def capacity(self, split: str) -> tuple[Shape, str]:
         """The largest episode that a split can always give, and the name of the class that limits it."""
+
+    def classes(self, split: str) -> list[DataClass]:
+        """Those that the split (or ALL) draws from, in order and without rotations. Empty where they are not known."""
+        return []
+
+    def without(self, names: Collection[str]) -> "EpisodeSource":
+        """The same data, with the classes of these names left out of val, test and ALL. This source stays as it is.
+
+        The training episodes and `fingerprint` do not change, nor does a split that loses no class. One that does has
+        other episodes, so its scores have another fingerprint. `capacity` tells whether enough classes remain.
+        """
+        return self
 
     def training_images(self) -> int:
         """How many there are to pre-train on."""

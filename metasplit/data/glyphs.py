@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from metasplit.data.images import ImageShape, conform
+from metasplit.data.images import ImageShape, Picture, conform
 from metasplit.data.store import SplitImages
 
 VERSION = 1  # raise it with any change to the drawing, so that cached stores are made again
@@ -24,7 +24,7 @@ def glyph_splits(seed: int, shape: ImageShape) -> Iterator[SplitImages]:
         yield SplitImages(split, dict.fromkeys(names, DRAWINGS), _drawings(names, [seed, number], shape))
 
 
-def _drawings(names: list[str], seed: list[int], shape: ImageShape) -> Iterator[tuple[str, np.ndarray]]:
+def _drawings(names: list[str], seed: list[int], shape: ImageShape) -> Iterator[tuple[str, Picture]]:
     rng = np.random.default_rng(seed)
     for name in names:
         strokes = rng.uniform(-0.36, 0.36, (STROKES, 3, 2))

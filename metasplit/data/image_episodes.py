@@ -1,7 +1,9 @@
 """Episodes from a store, gathered on the device that trains."""
 
+import copy
 import functools
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from metasplit.data.augmentation import AUGMENTATIONS, TURNS, rotate
-from metasplit.data.episodes import ALL, Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
+from metasplit.data.class_names import meaningful_names
+from metasplit.data.episodes import ALL, Batch, DataClass, EpisodeSource, Shape, episode_generator, round_robin_labels
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import is_standard
 from metasplit.data.store import SPLITS, Store
@@ -24,9 +27,13 @@ class ImageEpisodes(EpisodeSource):
         self.store, self.fingerprint = store, store.fingerprint
         self._settings = settings
         self._resident: Tensor | None = None
-        self._starts, self._sizes = (
-            {**each, ALL: np.concatenate([each[split] for split in SPLITS])} for each in (store.starts, store.sizes)
+        names = {split: np.array(list(store.classes[split]), dtype=object) for split in SPLITS}
+        self._names, self._starts, self._sizes = (
+            {**each, ALL: np.concatenate([each[split] for split in SPLITS])}
+            for each in (names, store.starts, store.sizes)
         )
+        self._meaningful = meaningful_names(self._names[ALL].tolist())
+        self._seed_offsets: dict[str, int] = {}  # of the splits that lost classes
 
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)
@@ -37,16 +44,48 @@ class ImageEpisodes(EpisodeSource):
                 self._resident[start : start + 4096] = torch.tensor(images[start : start + 4096])
 
     def capacity(self, split: str) -> tuple[Shape, str]:
-        names = [name for part in (SPLITS if split == ALL else [split]) for name in self.store.classes[part]]
-        sizes = self._sizes[split]
+        names, sizes = self._names[split], self._sizes[split]
+        if not len(names):
+            return Shape(0, 0), ""
         return Shape(len(names) * self._turns(split), int(sizes.min())), names[sizes.argmin()]
 
+    def classes(self, split: str) -> list[DataClass]:
+        rows = map(range, self._starts[split], self._starts[split] + self._sizes[split])
+        return [
+            DataClass(
+                name,
+                name in self._meaningful,
+                functools.partial(self.store.digests, own),
+                functools.partial(self.store.source_digests, own),
+            )
+            for name, own in zip(self._names[split], rows, strict=True)
+        ]
+
+    def without(self, names: Collection[str]) -> "ImageEpisodes":
+        fewer, unwanted = copy.copy(self), set(names)
+        kept = {
+            split: np.array([split == "train" or name not in unwanted for name in own], dtype=bool)
+            for split, own in self._names.items()
+        }
+        fewer._names, fewer._starts, fewer._sizes = (
+            {split: values[kept[split]] for split, values in each.items()}
+            for each in (self._names, self._starts, self._sizes)
+        )
+        # Under the same seed, fewer classes can still give the same first episode, by which scores are told apart.
+        fewer._seed_offsets = self._seed_offsets | {
+            split: int.from_bytes(hashlib.sha256(repr(starts.tolist()).encode()).digest()[:8], "big")
+            for split, starts in fewer._starts.items()
+            if not kept[split].all()
+        }
+        return fewer
+
     def describe(self) -> dict[str, Any]:
+        is_whole = all(len(self._sizes[split]) == len(self.store.sizes[split]) for split in SPLITS)
         return {
             "form": self.store.manifest["form"],
-            "standard": is_standard(self._settings.name, self.store),
-            "classes": {split: len(sizes) for split, sizes in self.store.sizes.items()},
-            "images": {split: int(sizes.sum()) for split, sizes in self.store.sizes.items()},
+            "standard": is_standard(self._settings.name, self.store) and is_whole,
+            "classes": {split: len(self._sizes[split]) for split in SPLITS},
+            "images": {split: int(self._sizes[split].sum()) for split in SPLITS},
             "duplicates_across_splits": len(self.store.manifest["duplicates"]),
         }
 
@@ -63,6 +102,7 @@ class ImageEpisodes(EpisodeSource):
         ]
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
+        seed += self._seed_offsets.get(split, 0)
         generators = [episode_generator(split, seed, index) for index in indices]
         chosen = [self._choose(rng, split, shape) for rng in generators]
         rows = np.stack([rows for rows, _ in chosen])

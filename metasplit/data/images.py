@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from metasplit.data.checksums import image_digest
 from metasplit.errors import MetasplitError
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
@@ -28,6 +29,7 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }  # by EXIF orientation. ImageOps.exif_transpose also writes the tags anew, which fails if any is mistyped
 T = TypeVar("T")
+R = TypeVar("R")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is stricter
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of odd tags, naming no file
@@ -40,6 +42,13 @@ class ImageShape(NamedTuple):
     channels: int
 
 
+class Picture(NamedTuple):
+    pixels: np.ndarray
+    """In the store's shape, as (rows, columns, channels)."""
+    source_digest: bytes
+    """Of its RGB pixels before any resizing, so the same at every data.size and data.channels."""
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
@@ -48,7 +57,7 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES) and not is_hidden(name)
 
 
-def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None) -> np.ndarray:
+def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None) -> Picture:
     name = name or source
     try:
         with contextlib.ExitStack() as stack:
@@ -112,7 +121,7 @@ def _tiff_as_shown(image: TiffImagePlugin.TiffImageFile) -> Image.Image:
     return Image.fromarray(values)
 
 
-def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
+def conform(image: Image.Image, shape: ImageShape) -> Picture:
     """Transparency becomes white, and the whole picture is squashed to a square."""
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -121,8 +130,9 @@ def conform(image: Image.Image, shape: ImageShape) -> np.ndarray:
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB" if shape.channels == 3 else "L").resize((shape.size,) * 2, Image.Resampling.LANCZOS)
-    return np.asarray(image).reshape(shape.size, shape.size, shape.channels)
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
+    small = (rgb if shape.channels == 3 else image.convert("L")).resize((shape.size,) * 2, Image.Resampling.LANCZOS)
+    return Picture(np.asarray(small).reshape(shape.size, shape.size, shape.channels), image_digest(rgb.tobytes()))
 
 
 def picture_grid(images: np.ndarray, columns: int) -> np.ndarray:
@@ -133,7 +143,7 @@ def picture_grid(images: np.ndarray, columns: int) -> np.ndarray:
     )
 
 
-def in_parallel(function: Callable[[T], np.ndarray], items: Sequence[T]) -> Iterator[np.ndarray]:
+def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """`map`, in order, on threads, with little in flight."""
     threads, group = min(16, os.cpu_count() or 1), 32
     with ThreadPoolExecutor(threads) as pool:

@@ -1,4 +1,7 @@
-"""The prepared form of a data set: `images.u8`, raw pixels class by class, and `store.json`, which describes them."""
+"""The prepared form of a data set: `images.u8`, raw pixels class by class, and `store.json`, which describes them.
+
+`digests.bin` has a digest of each picture as it was before resizing. Older stores lack it.
+"""
 
 import contextlib
 import json
@@ -13,15 +16,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from metasplit.data.checksums import Fingerprint, checksum_of, fingerprint_of, image_digest
+from metasplit.data.checksums import DIGEST_BYTES, Fingerprint, checksum_of, fingerprint_of, image_digest
 from metasplit.data.generations import hold, make_way
+from metasplit.data.images import Picture
 from metasplit.errors import MetasplitError
 from metasplit.files import check_version, unwritable, write_atomically, write_json
 from metasplit.progress_bars import progress_bar
 
 FORMAT_VERSION = 1
 SPLITS = ("train", "val", "test")
-MANIFEST, PIXELS = "store.json", "images.u8"
+MANIFEST, PIXELS, DIGESTS = "store.json", "images.u8", "digests.bin"
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,8 @@ class SplitImages:
     name: str
     classes: dict[str, int]
     """The number of images in each class, in the order of `images`."""
-    images: Iterator[tuple[str, np.ndarray]]
-    """Where each image came from, and its pixels as (rows, columns, channels)."""
+    images: Iterator[tuple[str, Picture]]
+    """Each with where it came from."""
 
 
 class Store:
@@ -56,6 +60,27 @@ class Store:
                 self.images: np.ndarray = np.asarray(np.memmap(file, np.uint8, "r", shape=shape))
         except OSError as error:
             raise _damaged(folder / PIXELS, f"cannot be read ({error.strerror})") from error
+        self._source_digests = self._read_source_digests()
+
+    def digests(self, rows: range) -> list[bytes]:
+        """Of these images' pixels as they are stored."""
+        return [image_digest(self.images[row].tobytes()) for row in rows]
+
+    def source_digests(self, rows: range) -> list[bytes]:
+        """Of these pictures before resizing, or nothing if the store has no record of that."""
+        known = self._source_digests
+        return [known[row * DIGEST_BYTES : (row + 1) * DIGEST_BYTES] for row in rows] if known else []
+
+    def _read_source_digests(self) -> bytes:
+        if "digests_checksum" not in self.manifest:
+            return b""
+        try:
+            digests = (self.folder / DIGESTS).read_bytes()
+        except OSError as error:
+            raise _damaged(self.folder / DIGESTS, f"cannot be read ({error.strerror})") from error
+        if image_digest(digests).hex() != self.manifest["digests_checksum"]:
+            raise _damaged(self.folder / DIGESTS, "is damaged")
+        return digests
 
     def _verify(self, cache: Path | None) -> None:
         pixels = self.folder / PIXELS
@@ -95,10 +120,12 @@ def write_store(
         partial.mkdir(parents=True)
         # Plain writes, not a memory map: there a full disk is a bus error instead of an exception.
         with (partial / PIXELS).open("wb", buffering=1 << 22) as file:
-            contents = _write_pixels(file, splits, shape)
+            contents, digests = _write_pixels(file, splits, shape)
             file.flush()
             os.fsync(file.fileno())
+        write_atomically(partial / DIGESTS, digests)
         manifest = {"format_version": FORMAT_VERSION, **notes, "image_shape": shape, **contents}
+        manifest["digests_checksum"] = image_digest(digests).hex()
         write_json(partial / MANIFEST, manifest | {"checksum": _checksum(partial / PIXELS, manifest)})
         make_way(folder / PIXELS)
         partial.rename(folder)
@@ -119,8 +146,11 @@ def refuse_shared_classes(classes: Mapping[str, Iterable[str]], where: object) -
                 )
 
 
-def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[int, int, int]) -> dict[str, Any]:
-    fingerprint = Fingerprint(shape)
+def _write_pixels(
+    file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[int, int, int]
+) -> tuple[dict[str, Any], bytes]:
+    """Returns what the manifest says of them, and the digests of their sources."""
+    fingerprint, source_digests = Fingerprint(shape), bytearray()
     classes = {}
     first_seen: dict[bytes, tuple[str, str]] = {}
     duplicates: dict[bytes, list[tuple[str, str]]] = {}
@@ -131,10 +161,11 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
         total = sum(split.classes.values())
         _refuse_too_large(Path(file.name).parent, total, shape)
         labels, in_class = iter(np.repeat(np.arange(len(split.classes)), list(split.classes.values()))), set()
-        for origin, pixels in progress_bar(
+        for origin, picture in progress_bar(
             split.images, desc=f"preparing {split.name}", total=total, unit="image", leave=False, delay=0.5
         ):
-            content = pixels.tobytes()
+            content = picture.pixels.tobytes()
+            source_digests += picture.source_digest
             file.write(content)
             digest = image_digest(content)
             fingerprint.add(digest)
@@ -144,7 +175,7 @@ def _write_pixels(file: BinaryIO, splits: Iterable[SplitImages], shape: tuple[in
                 duplicates.setdefault(digest, [first]).append((split.name, origin))
         repeats += total - len(in_class) if split.name != "train" else 0
     copies = {"duplicates": list(duplicates.values()), "repeats": repeats}
-    return {"fingerprint": str(fingerprint), "classes": classes, **copies}
+    return {"fingerprint": str(fingerprint), "classes": classes, **copies}, bytes(source_digests)
 
 
 def _refuse_too_large(folder: Path, images: int, shape: tuple[int, int, int]) -> None:

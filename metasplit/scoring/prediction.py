@@ -35,7 +35,7 @@ def classify(folder: RunFolder, support: Path, query: Path, overrides: Mapping[s
     shape = ImageShape(adapter.data.size, adapter.data.channels)
 
     def load(files: Sequence[str]) -> Tensor:
-        return torch.from_numpy(np.stack(list(in_parallel(lambda file: decode(file, shape), files))))
+        return torch.from_numpy(np.stack(list(in_parallel(lambda file: decode(file, shape).pixels, files))))
 
     names, counts = list(classes), torch.tensor([len(files) for files in classes.values()])
     adapter.fit(load([file for files in classes.values() for file in files]), torch.repeat_interleave(counts))

@@ -32,14 +32,14 @@ COLOUR = Image.new("RGB", (9, 6), (200, 40, 90))
 )
 def test_every_mode_gives_the_colour_that_a_viewer_shows(image, name, expected):
     image.save(name)
-    np.testing.assert_allclose(decode(name, SHAPE), np.broadcast_to(expected, (4, 4, 3)), atol=2)
+    np.testing.assert_allclose(decode(name, SHAPE).pixels, np.broadcast_to(expected, (4, 4, 3)), atol=2)
 
 
 def test_exif_orientation_is_applied():
     upright, exif = np.arange(48, dtype=np.uint8).reshape(4, 4, 3), Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save("turned.png", exif=exif)
-    np.testing.assert_array_equal(decode("turned.png", SHAPE), upright)
+    np.testing.assert_array_equal(decode("turned.png", SHAPE).pixels, upright)
 
 
 UPRIGHT = np.random.default_rng(0).integers(0, 256, (3, 5), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
@@ -57,7 +57,7 @@ STORED = {
 
 def assert_shows(name, pixels=UPRIGHT, within=0):
     expected = Image.fromarray(pixels).resize((16, 16), Image.Resampling.LANCZOS)
-    np.testing.assert_allclose(decode(name, ImageShape(16, 1))[..., 0].astype(int), expected, atol=within)
+    np.testing.assert_allclose(decode(name, ImageShape(16, 1)).pixels[..., 0].astype(int), expected, atol=within)
 
 
 @pytest.mark.parametrize("orientation", STORED)
@@ -146,7 +146,7 @@ def test_a_damaged_avif_is_named(kept):
 
 def test_one_bit_strokes_are_averaged_when_shrunk():
     Image.fromarray(np.indices((40, 40)).sum(0) % 2 == 0).save("checks.png")
-    np.testing.assert_allclose(decode("checks.png", ImageShape(4, 1)), 127, atol=2)
+    np.testing.assert_allclose(decode("checks.png", ImageShape(4, 1)).pixels, 127, atol=2)
 
 
 def test_the_pixel_limit_names_the_file(monkeypatch):
@@ -157,5 +157,5 @@ def test_the_pixel_limit_names_the_file(monkeypatch):
 
 
 def test_glyphs_follow_their_seed():
-    first, same, other = (next(next(glyph_splits(seed, ImageShape(28, 1))).images)[1] for seed in (0, 0, 1))
+    first, same, other = (next(next(glyph_splits(seed, ImageShape(28, 1))).images)[1].pixels for seed in (0, 0, 1))
     assert np.array_equal(first, same) and not np.array_equal(first, other)

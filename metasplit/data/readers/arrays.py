@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from metasplit.data.images import in_parallel
+from metasplit.data.images import Picture, in_parallel
 from metasplit.data.readers.base import Found, Request, name_files
-from metasplit.data.readers.contents import IMAGE_KEYS, ClassRows, Contents, classes_of, contents_of, pixels_of, rows_of
+from metasplit.data.readers.contents import (
+    IMAGE_KEYS,
+    ClassRows,
+    Contents,
+    classes_of,
+    contents_of,
+    picture_of,
+    rows_of,
+)
 from metasplit.data.readers.npz import open_arrays
 from metasplit.data.readers.pickles import load_pickle
 from metasplit.data.readers.places import ARRAY_SUFFIXES, document_triples, list_folders
@@ -101,12 +107,12 @@ def _found(form: str, files: Triple, labels: Triple | None, request: Request, pu
             if empty := [name for name, rows in classes.items() if not rows]:
                 raise ValueError(f"its class {empty[0]!r:.80} has no images")
 
-            def pixels(row: int) -> np.ndarray:
-                return pixels_of(contents.row(row), request.shape, f"{path}, row {row},", bgr=form == "npz files")
+            def picture(row: int) -> Picture:
+                return picture_of(contents.row(row), request.shape, f"{path}, row {row},", bgr=form == "npz files")
 
-            def images() -> Iterator[tuple[str, np.ndarray]]:
+            def images() -> Iterator[tuple[str, Picture]]:
                 with _blaming(path):
-                    yield from zip((f"{path.name}, row {r}" for r in order), in_parallel(pixels, order), strict=True)
+                    yield from zip((f"{path.name}, row {r}" for r in order), in_parallel(picture, order), strict=True)
 
             yield SplitImages(split, {name: len(rows) for name, rows in classes.items()}, images())
 

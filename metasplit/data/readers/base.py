@@ -57,8 +57,8 @@ def from_files(
 
     def read() -> Iterator[SplitImages]:
         for split in SPLITS:
-            pixels = in_parallel(lambda file: decode(file, request.shape), files[split])
-            yield SplitImages(split, sizes[split], zip(files[split], pixels, strict=True))
+            pictures = in_parallel(lambda file: decode(file, request.shape), files[split])
+            yield SplitImages(split, sizes[split], zip(files[split], pictures, strict=True))
 
     return Found(form, split_from, [*(file for split in SPLITS for file in files[split]), *lists], read, sizes)
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from metasplit.data.filesystem import normalised
-from metasplit.data.images import ImageShape, conform, decode
+from metasplit.data.images import ImageShape, Picture, conform, decode
 from metasplit.data.readers.npz import NpyRows
 from metasplit.data.readers.pickles import PickledArray, text
 
@@ -85,7 +85,7 @@ def rows_of(images: Any) -> Any:
     return images
 
 
-def pixels_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> np.ndarray:
+def picture_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> Picture:
     """From an encoded picture, or from an array with its channels first, last or absent."""
     if isinstance(item, str | bytes | bytearray):
         return decode(io.BytesIO(item.encode("latin1") if isinstance(item, str) else item), shape, name)
@@ -104,8 +104,6 @@ def pixels_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> np.
             raise ValueError(f"its {pixels.dtype} values are not pixels from 0 to 255; save them as uint8")
         pixels = pixels.astype(np.uint8)
     pixels = pixels.reshape(*pixels.shape[:2], -1)[..., :: -1 if bgr else 1]
-    if pixels.shape == (shape.size, shape.size, shape.channels):
-        return pixels
     return conform(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]), shape)
 
 

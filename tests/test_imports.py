@@ -9,8 +9,9 @@ from tests.helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "metasplit"
 PAGE = (REPOSITORY / "docs" / "code.md").read_text(encoding="utf-8")
-SHARED = re.findall(r"`(\w+)`", PAGE.split("packages (")[1].split(")")[0])
-ORDER = [*SHARED, *re.findall(r"^\| `(\w+)", PAGE, re.M), "__init__"]
+LAYERS = [*re.findall(r"^\| `(\w+)", PAGE, re.M), "__init__"]
+SHARED = sorted(path.stem for path in PACKAGE.glob("*.py") if path.stem not in LAYERS)
+ORDER = [*SHARED, *LAYERS]
 PARTS = sorted(path for path in PACKAGE.iterdir() if path.suffix == ".py" or any(path.rglob("*.py")))
 
 

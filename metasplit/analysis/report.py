@@ -2,10 +2,9 @@
 
 import contextlib
 import html
-import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from metasplit.analysis.curves import AXES, Chart, charts
@@ -21,13 +20,13 @@ from metasplit.analysis.tables import Table, markdown_text
 from metasplit.analysis.winners import winner
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.files import csv_text, write_atomically
+from metasplit.files import csv_text
+from metasplit.outputs import RECORD, write_output_folder
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import build
 
 FORMATS = ("png", "pdf", "svg")
 MOST_ROWS_DRAWN = 40
-WRITTEN = ".written.json"
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,9 +75,9 @@ class Report:
         }
         texts |= {one.path: one.text for one in map(winner, self._chosen_settings())}
         files = {name: text.encode(errors="replace") for name, text in texts.items()} | self._plots(formats)
-        for name, content in files.items():
-            write_atomically(folder / name, content)
-        _remove_earlier(folder, files)
+        # The first release kept no record of its plots.
+        earlier = [] if (folder / RECORD).exists() else [f"table[0-9]*_{axis}.png" for axis in AXES]
+        write_output_folder(folder, files, [path.name for pattern in earlier for path in folder.glob(pattern)])
 
     def _compact(self) -> list[Table]:
         return [_in(name.rpartition("/")[0], grid.table()) for name, grid in self.grids.items()]
@@ -145,14 +144,3 @@ def _in(study: str, table: Table) -> Table:
 def _csv(records: list[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(key for record in records for key in record))
     return csv_text([columns, *([record.get(key) for key in columns] for record in records)])
-
-
-def _remove_earlier(folder: Path, written: Collection[str]) -> None:
-    """What an earlier report wrote and this one has not would pass for current. The first release kept no list."""
-    earlier = [path.name for axis in AXES for path in folder.glob(f"table[0-9]*_{axis}.png")]
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        earlier += map(str, json.loads((folder / WRITTEN).read_bytes())["files"])
-    for name in map(PurePosixPath, set(earlier) - set(written)):
-        if not name.is_absolute() and ".." not in name.parts:
-            (folder / name).unlink(missing_ok=True)
-    write_atomically(folder / WRITTEN, json.dumps({"format_version": 1, "files": sorted(written)}).encode())

@@ -12,7 +12,7 @@ from metasplit.analysis.grouping import TUNABLE
 from metasplit.config.composition import GROUPS, compose, options
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
-from metasplit.files import write_atomically
+from metasplit.outputs import write_output
 from metasplit.schema import NOTHING, flatten, merge, roles
 
 LEFT_TO_THE_COMMAND = ("seed", "eval.test", "extend")
@@ -28,7 +28,7 @@ class Winner(NamedTuple):
 
     def write(self, folder: Path) -> str:
         """Returns the command that trains it."""
-        write_atomically(folder / self.path, self.text.encode())
+        write_output(folder / self.path, self.text.encode())
         return f"metasplit train -m --config-dir {shlex.quote(str(folder))} experiment={self.name} seed=0,1,2"
 
 

@@ -4,21 +4,24 @@ Times meta-steps, test episodes and pre-training beside a plain PyTorch loop, an
 On a GPU it times both sets of kernels, with and without graphs, and writes a profile beside `output`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from metasplit.analysis.tables import Table
 from metasplit.benchmark.suite import BenchmarkSettings, run_benchmark
 from metasplit.commands.arguments import parse_into
-from metasplit.files import write_atomically, write_json
+from metasplit.files import json_bytes
+from metasplit.outputs import check_output, write_output
+from metasplit.paths import user_path
 
 PROFILED_KERNELS = 25
 
 
 def main(arguments: Sequence[str]) -> None:
     options = parse_into(BenchmarkSettings, arguments, __doc__)
-    report, output = run_benchmark(options), Path(options.output).expanduser()
-    write_json(output, report)
+    output = user_path("output", options.output)
+    check_output(output)
+    report = run_benchmark(options)
+    write_output(output, json_bytes(report))
     print(_times(report).text())
     checks = [row["disagreement"] for row in report["rows"] if "disagreement" in row]
     exact, timed = (max(max(check[kind].values()) for check in checks) for kind in ("float64", "timed"))
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
         f"kernels: {report['kernels']}. {report['kernels_reason']}\nfile: {options.output}"
     )
     if profiles := [_profile(row).text() for row in report["rows"] if "profile" in row]:
-        write_atomically(output.with_suffix(".profile.txt"), "\n\n".join([*profiles, ""]).encode())
+        write_output(output.with_suffix(".profile.txt"), "\n\n".join([*profiles, ""]).encode())
         print(f"profile: {output.with_suffix('.profile.txt')}")
 
 

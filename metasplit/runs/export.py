@@ -1,5 +1,6 @@
 """`export`: a run's best weights as a plain state dict, with a card for people and one for programs."""
 
+import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from metasplit.config.settings import Settings
 from metasplit.data.settings import DataSettings
 from metasplit.errors import MetasplitError
-from metasplit.files import refuse_inside, write_atomically
+from metasplit.files import RUN_FORMAT_VERSION, json_bytes, refuse_inside
+from metasplit.outputs import write_output
 from metasplit.runs.card import card_text
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.shipped import CARD
@@ -16,7 +18,7 @@ SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings")
 
 
 def export_run(run: RunFolder, output: Path) -> None:
-    """The same run may be exported over its own export. No other file is ever replaced."""
+    """The same run may be exported over its own export. What was edited there is kept as a backup."""
     best, results, target = run.load_best("run"), run.read(run.results), RunFolder(output)
     refuse_inside("output", output, best.settings.data.root)
     is_own = target.is_export and not target.is_shipped and target.record()["identity"] == results["identity"]
@@ -30,9 +32,13 @@ def export_run(run: RunFolder, output: Path) -> None:
         "has_method_state": bool(best.learned.state),
         "evaluations": results.get("evaluations", []) + _evaluations(run),
     }
-    best.export(output)
-    write_atomically(output / "README.md", card_text(output.resolve().name, settings, card).encode())
-    target.write(output / CARD, card)  # last, since it makes the folder an export
+    with tempfile.TemporaryDirectory() as staging:
+        best.export(Path(staging))
+        files = {path.name: path.read_bytes() for path in Path(staging).iterdir()}
+    files["README.md"] = card_text(output.resolve().name, settings, card).encode()
+    files[CARD] = json_bytes(card | {"format_version": RUN_FORMAT_VERSION})  # last: it makes the folder an export
+    for name, content in files.items():
+        write_output(output / name, content)
 
 
 def _without_paths(settings: Settings) -> Settings:

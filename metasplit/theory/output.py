@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
-from metasplit.files import csv_text, write_atomically
+from metasplit.files import csv_text
+from metasplit.outputs import write_output
 from metasplit.theory.panels import Panel, WinnerMap
 
 ARMS = {"train-train": "train-train (method=train-train-implicit)"}  # method=train-train is the envelope
@@ -22,8 +23,8 @@ def write_panel(panel: Panel | WinnerMap, folder: Path) -> list[Path]:
     picture, table = folder / f"{panel.name}.png", folder / f"{panel.name}.csv"
     png, rows = io.BytesIO(), list(panel.rows())
     draw(panel).savefig(png, format="png", dpi=110)
-    write_atomically(picture, png.getvalue())
-    write_atomically(table, csv_text([rows[0], *([row.get(column) for column in rows[0]] for row in rows)]).encode())
+    write_output(picture, png.getvalue())
+    write_output(table, csv_text([rows[0], *([row.get(column) for column in rows[0]] for row in rows)]).encode())
     return [picture, table]
 
 

@@ -10,7 +10,10 @@ QUICK = ("shapes=[2w1s]", "size=16", "repeats=2", "meta_batch=2", "inner_steps=2
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_it_checks_agreement_and_writes_what_it_prints(cli, precision):
+    Path("runs").mkdir()
+    Path("runs/benchmark.json").write_text("mine")
     printed = cli("benchmark", *QUICK, f"precision={precision}")
+    assert Path("runs/benchmark.backup1.json").read_text() == "mine"
     rows = json.loads(Path("runs/benchmark.json").read_text())["rows"]
     assert {(row["workload"], row["contender"]) for row in rows} >= {
         (workload, contender)

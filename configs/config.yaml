@@ -4,7 +4,7 @@ defaults:
   - model: conv4
   - data: glyphs
   - method: train-train
-  - recipe: short  # see recipes.yaml
+  - recipe: auto  # see recipes.yaml
   - optional cases: ${recipe}  # what it sets for this data set and this method
   - experiment: null
   - column: null

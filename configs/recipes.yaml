@@ -1,24 +1,36 @@
 # What `recipe=NAME` sets, after the files of the model, the data and the method. A case holds for the data sets and
 # methods that it lists, or for all. Cases with methods come last, and `tuned=null` leaves them out.
 
-# The default: each data set's own short budget, and these changes to it. All are ours, from validation classes.
+# The default: one of the recipes below, by the data set.
+auto:
+  paper: [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot]
+  short: [glyphs]
+
+# recipe=paper's settings for the methods with a penalty, but for at most 4,000 tasks of the test's way. The other
+# methods take the rates in their data set's file. All values are ours, from validation classes.
 short:
-  # On photographs train-train learns faster when each inner step sees new images.
-  - data: [mini-imagenet, tiered-imagenet, cifar-fs, folder]
-    method: [train-train]
-    set:
-      inner: {batch: one-pass}
+  - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+    method: &penalised [train-train, train-val, train-train-implicit, cross-val]
+    set: &matched
+      # Without a fixed feature length λ has no meaning, and full-batch train-train gets worse as it trains.
+      # Long features under a large λ let the head move and hold the backbone back, so that a few steps converge.
+      model: {feature_length: 300.0}
+      lam: 500.0
+      inner: {lr: auto, steps: auto}
+      cg: {steps: auto, damping: 0.0}
+      eval: {inner_steps: auto}
+      data: {augment: true}
+      outer: &muon {optimizer: muon, lr: 0.006, weight_decay: 0.05}
+  - data: [folder]
+    method: *penalised
+    set: {steps: up-to-1000}
   # Steps of the head alone are cheap, so it takes more and smaller ones. Tuned on miniImageNet.
-  - data: [mini-imagenet, tiered-imagenet, folder]
+  - &anil
+    data: [mini-imagenet, tiered-imagenet, folder]
     method: [anil]
     set:
       inner: {steps: 10, lr: 0.02}
       eval: {inner_steps: 10}
-  # At the other arms' rate its inner loop overshoots, and accuracy falls as training goes on.
-  - data: [omniglot]
-    method: [train-train-implicit]
-    set:
-      inner: {lr: 0.03}
   # Both papers take one wide task a step. The rates are ours. A folder keeps the small task, which any can give.
   - data: [omniglot]
     method: [protonet, r2d2]
@@ -27,11 +39,13 @@ short:
     method: [protonet, r2d2]
     set: {train_way: 20, train_queries: 15, meta_batch: 1}
   # Its one step starts from a zero head, and so must be longer than each of several.
-  - data: [omniglot]
+  - &omniglot_meta_sgd
+    data: [omniglot]
     method: [meta-sgd]
     set: {train_queries: 5, inner: {lr: 0.4}}
   # An epoch has only 20 images of each class, so it takes more steps, a cosine head, and no rotated classes.
-  - data: [omniglot]
+  - &omniglot_baseline
+    data: [omniglot]
     method: [baseline]
     set:
       data: {rotations: false}
@@ -41,29 +55,25 @@ short:
 # even split, a higher training way, full-batch inner steps on all weights, and transductive batch norm. They give no
 # other value, so all that is set here is ours, from equally many trials of each method on CIFAR-FS's validation classes.
 paper:
-  - data: &images [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot, glyphs]
+  - data: *images
     set:
       data: {augment: true}
       train_way: 20
       steps: 4000
-      meta_batch: 4
-      inner: {steps: 3}
-      outer: {optimizer: muon, lr: 0.006, weight_decay: 0.05}
-      eval: {inner_steps: 10, every: 1000, val_episodes: 600}
-  # Their network has no fixed feature length, but without one full-batch train-train gets worse as it trains.
-  # Long features under a large λ let the head move and hold the backbone back, so that three steps converge.
+      outer: *muon
+      eval: {every: 1000, val_episodes: 600}
+  # A folder may have few classes and images, so it trains at the test's way, and for as long as suits its size.
+  - data: [folder]
+    set: {train_way: null, steps: up-to-4000, eval: {val_episodes: 200}}
   - data: *images
-    method: &penalised [train-train, train-val, train-train-implicit, cross-val]
-    set: {model: {feature_length: 300.0}, lam: 500.0, inner: {lr: 0.0016}, cg: {damping: 0.0}}
-  # A folder may have few classes, so it trains at the test's way.
-  - data: [folder]
-    set: {train_way: null, meta_batch: 16}
-  - data: [folder]
     method: *penalised
-    set: {model: {feature_length: 100.0}, lam: 200.0, inner: {lr: 0.004}}
+    set: *matched
   - data: *images
     method: [baseline]
     set: {steps: 0}
+  - *anil
+  - *omniglot_meta_sgd
+  - *omniglot_baseline
 
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
 fast:

@@ -16,6 +16,8 @@ from metasplit.data.preparation import open_store
 REPOSITORY = Path(__file__).parent.parent
 SPLITS = ("train", "val", "test")
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(REPOSITORY), "OMP_NUM_THREADS": "1"}
+ONE_QUERY = {"eval.batch_norm": "transductive", "eval.test_queries": 1}  # the paper's protocol, and nothing else
+FREE = {"recipe": "short", "tuned": None} | ONE_QUERY  # with free features and Adam, as in plain references
 
 
 def make_pictures(seed=0, classes=(5, 4, 4), size=16, signal=0.25):
@@ -83,7 +85,7 @@ def workload_of(settings):
 
 
 def arguments(settings):
-    return [f"{key}={value}" for key, value in settings.items()]
+    return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
 
 
 def weights_of(run, name="last.pt"):

@@ -14,11 +14,12 @@ import pytest
 
 import metasplit
 from metasplit.config.settings import Settings
+from metasplit.runs.progress import Validation
 from metasplit.schema import keys
-from tests.helpers import contents, save
+from tests.helpers import FREE, contents, save
 
 STORED = Path(__file__).parent / "stored" / "format1"
-SETTINGS = json.loads((STORED / "settings.json").read_text())
+SETTINGS = FREE | json.loads((STORED / "settings.json").read_text())
 
 
 @pytest.fixture
@@ -54,9 +55,12 @@ def test_a_stored_checkpoint_resumes_to_the_stored_result(stored):
 
 
 @pytest.mark.parametrize("run", json.loads((STORED / "runs.json").read_text()), ids=lambda run: run["folder"])
-def test_released_settings_give_the_released_folder_and_losses(stored, run):
+def test_released_settings_give_the_released_folder_and_losses(stored, run, monkeypatch):
+    monkeypatch.setattr(Validation, "merit", property(lambda validation: validation.step))  # step 0 was no candidate
     sys.modules.pop("released_code", None)  # an earlier test had its own copy
-    again = metasplit.train(**run["settings"])
+    one_pass = {"inner.batch": "one-pass"} if run["folder"].startswith("train-train_") else {}
+    unchanged = {"tuned": True} if run["folder"].startswith("anil") else {}
+    again = metasplit.train(**FREE | one_pass | unchanged | run["settings"])  # with the keys of CHANGELOG.md
     assert again.path.name == run["folder"]
     losses = [again.results[split]["loss"] for split in ("val", "test")]
     assert losses == pytest.approx([run["val_loss"], run["test_loss"]], abs=1e-9)

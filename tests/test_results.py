@@ -16,7 +16,7 @@ from metasplit.config.setup import plan_of
 from metasplit.intervals import half_width
 from metasplit.runs.shipped import SHIPPED
 from tests.composing import settings_of
-from tests.helpers import REPOSITORY
+from tests.helpers import ONE_QUERY, REPOSITORY
 
 RESULTS = REPOSITORY / "results"
 DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS", "omniglot": "Omniglot"}
@@ -270,7 +270,7 @@ def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
     assert runs
     for run in runs:
         named = {"data": run["data"], "method": run["method"], "recipe": recipe}
-        settings = compose(named | {"precision": run["identity"]["precision"]})
+        settings = compose(named | ONE_QUERY | {"precision": run["identity"]["precision"]})
         assert identity_on_the_data_of(run, settings) == run["identity"]
 
 

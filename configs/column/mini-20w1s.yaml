@@ -5,4 +5,4 @@ defaults:
 way: 20
 shot: 1
 eval:
-  val_way: 16  # ours: miniImageNet has 16 validation classes
+  val_way: 5  # as in the 5-way column, so that one training serves both

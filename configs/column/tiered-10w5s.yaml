@@ -4,3 +4,5 @@ defaults:
 
 way: 10
 shot: 5
+eval:
+  val_way: 5  # as in the 5-way column, so that one training serves both

@@ -12,6 +12,7 @@ inner:
 outer:
   learn_head: false
 eval:
+  test_queries: 15
   val_episodes: 300
   inner_steps: 8
 log_every: 25

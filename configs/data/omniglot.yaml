@@ -10,5 +10,6 @@ outer:
   lr: 0.004
   learn_head: false
 eval:
+  test_queries: 15
   every: 250
   inner_steps: 5

@@ -2,6 +2,7 @@
 # ProtoNet and R2-D2 from scratch, at the width of their published CIFAR-FS figures. The other settings are ours.
 defaults:
   - override /data: cifar-fs
+  - override /recipe: short
 
 data:
   augment: true
@@ -13,6 +14,8 @@ outer:
   schedule: cosine
   weight_decay: 0.05
 eval:
+  batch_norm: transductive  # the protocol of the figures in docs/results.md
+  test_queries: 1
   every: 250
 hydra:
   mode: MULTIRUN

@@ -1,12 +1,9 @@
 # @package _global_
 # The matched arms over the number of distinct training tasks; the theory predicts the largest gap when they are few.
-# All settings are ours.
 defaults:
   - override /data: mini-imagenet
-  - override /tuned: null  # no arm has settings of its own
+  - override /recipe: short
 
-inner:
-  batch: null
 hydra:
   mode: MULTIRUN
   sweeper:

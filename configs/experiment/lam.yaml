@@ -1,14 +1,12 @@
 # @package _global_
-# The matched arms over λ. All settings are ours.
+# The matched arms over λ, from a tenth of its default to ten times. The inner and solver steps follow it.
 defaults:
   - override /data: mini-imagenet
-  - override /tuned: null  # no arm has settings of its own
+  - override /recipe: short
 
-inner:
-  batch: null
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
       method: train-train,train-train-implicit,train-val
-      lam: 0.01,0.1,1,10,100
+      lam: 50,150,500,1500,5000

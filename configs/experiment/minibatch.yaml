@@ -3,6 +3,7 @@
 defaults:
   - override /data: mini-imagenet
   - override /method: train-train
+  - override /recipe: short
 
 hydra:
   mode: MULTIRUN

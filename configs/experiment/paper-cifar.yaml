@@ -5,6 +5,9 @@ defaults:
   - override /recipe: paper
 
 steps: 1000
+eval:
+  batch_norm: transductive  # the protocol of the figures in docs/results.md
+  test_queries: 1
 hydra:
   mode: MULTIRUN
   sweeper:

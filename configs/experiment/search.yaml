@@ -3,9 +3,10 @@
 # extra `optuna`. The test classes are never scored. For reptile, maml, fomaml and anil, add lam=0.
 # For meta-sgd, add lam=0 inner.steps=1.
 # With seed=0,1,2 each trial trains all three. The winner is written to OUT/experiment.
-# Keys outside the space keep the method's own defaults, such as the inner minibatches of train-train.
+# The rates' range is wide, since the methods with a penalty have long features and the others free ones.
 defaults:
   - override /data: mini-imagenet
+  - override /recipe: short
   - override /hydra/sweeper: optuna
 
 eval:
@@ -20,8 +21,8 @@ hydra:
     sampler:
       seed: 0
     params:
-      lam: tag(log, interval(0.01, 30))
-      inner.lr: tag(log, interval(0.003, 0.3))
+      lam: tag(log, interval(50, 5000))
+      inner.lr: tag(log, interval(0.0001, 0.3))
       inner.steps: range(2, 8)
-      outer.lr: tag(log, interval(0.0003, 0.01))
-      cg.damping: tag(log, interval(1, 300))  # the methods without a solver ignore it
+      outer.lr: tag(log, interval(0.0003, 0.02))
+      cg.damping: tag(log, interval(1, 1000))  # the methods without a solver ignore it

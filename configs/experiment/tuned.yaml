@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms, each with the defaults shipped for it, which are ours. experiment=search finds others.
+# experiment=matched on the default budget. experiment=search finds other settings for each arm.
 defaults:
   - override /data: mini-imagenet
 

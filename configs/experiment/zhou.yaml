@@ -8,6 +8,8 @@
 defaults:
   - override /data: mini-imagenet
   - override /method: train-train
+  - override /recipe: short
+  - override /tuned: null
 
 train_shot: 15  # a task holds train_shot + 1 images a class here, so one more than theirs
 steps: 100000
@@ -25,6 +27,8 @@ outer:
   clip: null
   learn_head: true
 eval:
+  batch_norm: transductive  # the protocol of the figures in docs/results.md
+  test_queries: 1
   inner_steps: 50  # on the whole support; theirs are on minibatches
   every: 5000  # ours
 checkpoint_every: 1000

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from metasplit.analysis.grouping import TUNABLE
-from metasplit.config.composition import GROUPS, compose, options
+from metasplit.config.composition import GROUPS, departures, options
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.outputs import write_output
@@ -35,15 +35,13 @@ class Winner(NamedTuple):
 def winner(settings: Settings) -> Winner:
     """It has every tuned key in full, and any other that differs from the defaults of its data, model and method."""
     chosen = {group: name for group in GROUPS if (name := getattr(settings, group).name) in options(group)}
-    usual, kept = (
-        flatten(asdict(compose(chosen))),
-        {key for key, role in roles(Settings).items() if role.affects > NOTHING},
-    )
+    changed = departures(settings, chosen)
+    kept = {key for key, role in roles(Settings).items() if role.affects > NOTHING}
     values = {
         key: _literal(value)
         for key, value in flatten(asdict(settings)).items()
         if (key in kept or key == "data.cache" or ".args." in key) and key not in LEFT_TO_THE_COMMAND
-        if (key.startswith(TUNABLE) and not key.startswith("pretrain.")) or usual.get(key, ...) != value
+        if (key.startswith(TUNABLE) and not key.startswith("pretrain.")) or key in changed
     }
     content = {"defaults": [{f"override /{group}": name} for group, name in chosen.items()], **merge({}, values)}
     text = "# @package _global_\n# Chosen on the validation classes.\n" + yaml.safe_dump(content, sort_keys=False)

@@ -106,7 +106,7 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
         "pretrain": {"epochs": 1, "batch": min(tasks * GROUP, 2**16), "group": GROUP},
         "inner": {"steps": options.inner_steps, "lr": 0.01},
         "cg": {"steps": options.cg_steps, "damping": 100},  # positive definite, since torchopt has no fallback
-        "eval": {"inner_steps": options.inner_steps},
+        "eval": {"inner_steps": options.inner_steps, "batch_norm": "transductive"},
     }
     values |= {key: getattr(options, key) for key in ("device", "precision", "compute")}
     settings = build(Settings, merge(values, METHODS[method]))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metasplit.commands.arguments import listed, parse, required
 from metasplit.runs.folder import RunFolder
-from metasplit.scoring.evaluation import format_score
+from metasplit.scoring.evaluation import score_lines
 from metasplit.scoring.rescoring import Evaluation, rescore
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,7 @@ def main(arguments: Sequence[str]) -> None:
         remarks += [f"unfinished, step {scored['best_step']}"] * (not scored["finished"])
         if Path(scored["run"]) != RunFolder(run).path:
             logger.info(f"run:  {scored['run']}")
-        remarks += [scored["batch_norm"], "95% interval"]
-        logger.info(f"{split}: {format_score(scored[split])} ({', '.join(remarks)})")
+        logger.info("\n".join(score_lines(scored, split, remarks)))
         if scored["path"] and not output:
             logger.info(f"file: {scored['path']}")
 

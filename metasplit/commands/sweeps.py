@@ -1,18 +1,22 @@
-"""What the jobs of a sweep share: the GPUs of one machine, and a folder of failures."""
+"""What the jobs of a sweep share: the GPUs of one machine, their trainings, and a folder of failures."""
 
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from metasplit.config.identity import short_hash
+from metasplit.config.identity import before_the_test, short_hash
 from metasplit.config.settings import Settings
+from metasplit.files import refuse_inside
+from metasplit.locks import locked
+from metasplit.paths import user_path
 from metasplit.runtime.hardware import usable_gpus
+from metasplit.schema import flatten
 
 
 class JobFailed(Exception):
@@ -25,6 +29,13 @@ def failure_log(out: Path, command: str) -> Path:
 
 def parallel_jobs() -> int:
     return usable_gpus() or torch.get_num_threads()
+
+
+def one_training_at_a_time(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """Jobs that differ only in their test take turns, so that the later ones find the weights of the first."""
+    training = before_the_test(flatten(asdict(settings)) | {"train_way": settings.train_shape[0]})
+    refuse_inside("out", settings.out, settings.data.root and user_path("data.root", settings.data.root))
+    return locked(user_path("out", settings.out) / ".sweeps" / "locks" / short_hash(repr(training)))
 
 
 @contextlib.contextmanager

@@ -29,19 +29,19 @@ from metasplit.commands.hydra_arguments import (
 from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.search import record_trial, search_callbacks
-from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, parallel_jobs
+from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, one_training_at_a_time, parallel_jobs
+from metasplit.config.automatic import settings_from
 from metasplit.config.composition import CONFIGS, GROUPS
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
 from metasplit.paths import user_path
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
-from metasplit.schema import build, flatten
-from metasplit.scoring.evaluation import format_score
+from metasplit.schema import flatten
+from metasplit.scoring.evaluation import format_score, score_lines
 from metasplit.training.extension import CHOICES, extended_settings
+from metasplit.training.forecast import SHORT_TASKS
 from metasplit.training.trainer import run_training
-
-SHORT_TASKS = 4000  # what recipe=short trains on
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,8 @@ def job(config: DictConfig) -> float:
     command = " ".join(context.overrides.task)
     log = failure_log(Path(str(config.out)), command)
     try:
-        with on_free_gpu(settings_of(config, context.overrides.task), context) as settings:
+        settings = settings_of(config, context.overrides.task)
+        with one_training_at_a_time(settings), on_free_gpu(settings, context) as settings:
             score = _mean_over_seeds(settings, config)
     except Exception as error:
         cause = str(error) if isinstance(error, MetasplitError) else traceback.format_exc()
@@ -96,7 +97,7 @@ def settings_of(config: DictConfig, overrides: Sequence[str] = ()) -> Settings:
     """With `extend`, the defaults are the extended run's, and only the `overrides` of the command line count."""
     values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     values.pop("seeds", None)
-    settings = build(Settings, values)
+    settings = settings_from(values)
     if settings.extend is None:
         return settings
     typed = {override.partition("=")[0].lstrip("+~") for override in overrides}
@@ -125,22 +126,24 @@ def _train(settings: Settings) -> float:
         lines.append("This is the starter set (generated glyphs), not a benchmark. For one, set data= and data.root=.")
     if results["data_details"].get("standard") is False:
         lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
-    if _is_short(settings):
-        lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. For real figures, use recipe=fast.")
+    if _is_from_scratch(settings) and 0 < results["tasks"] <= SHORT_TASKS:
+        remedy = (
+            "Add steps, or use recipe=fast" if settings.most_epochs else "For real figures, use recipe=paper or fast"
+        )
+        lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. {remedy}.")
     if kept_the_start(results):
         lines.append(KEPT_THE_START)
     way = f"{settings.eval.val_way}-way, " if settings.eval.val_way else ""
     lines.append(f"val:  {format_score(results['val'])} ({way}the best checkpoint, step {results['best_step']})")
     if results["test"]:
-        lines.append(f"test: {format_score(results['test'])} ({results['batch_norm']}, 95% interval)")
+        lines += score_lines(results, "test")
     lines += [f"run:  {run.path}", f"view: tensorboard --logdir {shlex.quote(str(run.path.parent))}"]
     logger.info("\n".join(lines))
     return -results["val"]["loss"] if results["val"]["accuracy"] is None else results["val"]["accuracy"]
 
 
-def _is_short(settings: Settings) -> bool:
-    is_from_scratch = not (settings.pretrain.epochs or settings.init_from) and settings.model.is_built_in("conv4")
-    return is_from_scratch and 0 < settings.steps * settings.meta_batch <= SHORT_TASKS
+def _is_from_scratch(settings: Settings) -> bool:
+    return not (settings.pretrain.epochs or settings.init_from) and settings.model.is_built_in("conv4")
 
 
 def _outside(out: str, root: str | None) -> str:

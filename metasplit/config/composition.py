@@ -2,20 +2,22 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from metasplit.config.automatic import FOLLOWERS, settings_from
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
-from metasplit.schema import build, merge
+from metasplit.schema import flatten, merge
 
 _PACKAGE = Path(__file__).parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or clone
 GROUPS = {"model": "conv4", "data": "glyphs", "method": "train-train"}
-DEFAULT_RECIPE = "short"
+DEFAULT_RECIPE = "auto"
 
 Case = dict[str, Any]
 
@@ -42,7 +44,20 @@ def compose(overrides: Mapping[str, Any], with_data: bool = True) -> Settings:
             values = merge(values, _read(group, chosen[group]))
     for data, method in ((None, None), (chosen["data"], None), (chosen["data"], chosen["method"])):
         values = merge(values, recipe_layer(cases, data, method))
-    return build(Settings, merge(values, changes))
+    return settings_from(merge(values, changes))
+
+
+def departures(settings: Settings, choices: Mapping[str, str]) -> dict[str, Any]:
+    """The dotted keys to give beside these `choices` of groups and recipe, so that they come to `settings`."""
+    wanted, usual = flatten(asdict(settings)), flatten(asdict(compose(choices)))
+    changes = {key: value for key, value in wanted.items() if key not in FOLLOWERS and usual.get(key, ...) != value}
+    if usual["most_epochs"]:  # which came with its `steps=up-to-N`, and goes with it
+        changes |= {"steps": settings.steps, "most_epochs": settings.most_epochs}
+        changes = {key: value for key, value in changes.items() if key != "most_epochs" or value}
+    leading = {key: wanted[key] for key in ("lam", "model.feature_length", "way", "train_way")}
+    following = flatten(asdict(compose({**choices, **leading})))
+    changes |= {key: wanted[key] for key in FOLLOWERS if wanted[key] != following[key]}
+    return {key: wanted[key] for key in wanted if key in changes}
 
 
 def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +80,14 @@ def options(group: str) -> list[str]:
 
 
 def recipes() -> dict[str, list[Case]]:
-    return yaml.safe_load((CONFIGS / "recipes.yaml").read_text(encoding="utf-8"))
+    """The file's, and the default, which takes each data set's cases from one of those."""
+    named = yaml.safe_load((CONFIGS / "recipes.yaml").read_text(encoding="utf-8"))
+    by_data = [
+        case | {"data": [data for data in case["data"] if data in data_sets]}
+        for recipe, data_sets in named[DEFAULT_RECIPE].items()
+        for case in named[recipe]
+    ]
+    return named | {DEFAULT_RECIPE: by_data}
 
 
 def recipe_layer(cases: list[Case], data: str | None, method: str | None) -> dict[str, Any]:

@@ -103,7 +103,10 @@ def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Two runs that agree in these train the same weights, and choose the same checkpoint."""
     affects = {key: role.affects for key, role in roles(Settings).items()}
     affects |= {f"corrected.{correction.name}": correction.affects for correction in CORRECTIONS}
-    return {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
+    kept = {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
+    if way := kept.pop("way", None):  # `train_way` is spelled out in an identity
+        kept["eval.val_way"] = kept.get("eval.val_way") or way
+    return kept
 
 
 def before_the_episodes(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ LIMITS = {
     10**4: ("cv.folds",),
     10**5: ("way", "shot", "train_way", "train_shot", "train_queries", "meta_batch", "compute.chunk", "eval.val_way"),
     10**6: ("data.dim", "data.n", "inner.steps", "cg.steps", "eval.inner_steps", "eval.queries", "eval.val_batches"),
-    10**7: ("eval.episodes", "eval.val_episodes"),
+    10**7: ("eval.episodes", "eval.val_episodes", "eval.test_queries", "most_epochs"),
     10**15: ("steps",),
 }
 # These are multiplied into float32 tensors, where anything further out is infinite or zero.

@@ -62,8 +62,9 @@ class EvalSettings(Section):
     val_batches: PositiveCount = setting(4, CHECKPOINT)
     every: PositiveCount = setting(500, CHECKPOINT)
     queries: PositiveCount = setting(1, CHECKPOINT)
+    test_queries: PositiveCount = setting(1, TEST_SCORE, added=True)
     inner_steps: PositiveCount = setting(10, CHECKPOINT)
-    batch_norm: Literal["transductive", "inductive"] = setting("transductive", CHECKPOINT)
+    batch_norm: Literal["transductive", "inductive"] = setting("inductive", CHECKPOINT)
     seed: Seed = setting(0, CHECKPOINT)
     test: bool = setting(True, TEST_SCORE)
 
@@ -82,6 +83,7 @@ class Settings(Section):
     lam: NonNegative = setting(0.5, WEIGHTS)
     train_tasks: PositiveCount | None = setting(None, WEIGHTS)
     steps: Count = setting(1000, WEIGHTS)
+    most_epochs: Positive | None = setting(None, WEIGHTS, through="steps")
     meta_batch: PositiveCount = setting(4, WEIGHTS)
     seed: Seed = setting(0, WEIGHTS)
     pretrain: PretrainSettings = field(default_factory=PretrainSettings)

@@ -26,6 +26,11 @@ def diagnose_inner_loop(task: Task, w0: Tensor, outcome: Outcome) -> dict[str, T
     }
 
 
+def diagnose_movement(displacement: Tensor, head: Tensor) -> dict[str, Tensor]:
+    """‖w − w0‖ outside and inside the mask `head`. Their squares share out the penalty."""
+    return {"backbone_moved": (displacement * (1 - head)).norm(dim=1), "head_moved": (displacement * head).norm(dim=1)}
+
+
 def diagnose_features(features: Tensor) -> dict[str, Tensor]:
     """For each task. Over the singular values s, Σs² is the Gram matrix's trace and Σs⁴ the sum of its squares."""
     centred = (features - features.mean(1, keepdim=True)).double()

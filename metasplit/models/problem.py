@@ -53,9 +53,9 @@ class Problem:
         self._head_only = plan.head_only or (bool(model.shared) and set(adapted) == set(model.head))
         # Labels are dealt afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
         learned = set(template) - set(unused if learn_head else model.head)
-        self._adapted, self._learned = (
+        self._adapted, self._learned, self.head_mask = (
             None if mask is None else mask.to(device, self._dtype)
-            for mask in (self.layout.mask(adapted), self.layout.mask(learned))
+            for mask in (*map(self.layout.mask, (adapted, learned)), self.layout.mask(model.head or template))
         )
         if not plan.method.learns_shared_weights and (plan.head_only or model.shared):
             raise MetasplitError(

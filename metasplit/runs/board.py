@@ -25,7 +25,7 @@ NUMBER_COLUMNS = (
     *("inner.steps", "inner.lr", "inner.batch", "outer.lr", "outer.clip", "cg.steps", "cg.damping"),
     *("eval.inner_steps", "model.filters"),
 )
-METRICS = ("val/accuracy", "val/loss", "test/accuracy", "test/loss")
+METRICS = ("val/accuracy", "val/loss", "test/accuracy", "test/loss", "test_transductive/accuracy")
 TRAINING_FIGURES = ("loss", "accuracy", "inner_loss", "gradient_norm", "outer_rate", "tasks_per_second")
 
 logger = logging.getLogger(__name__)

@@ -1,17 +1,16 @@
 """The page that goes with exported weights: how they were made, what they score, and on what terms."""
 
 import shlex
-from dataclasses import asdict
 from typing import Any
 
 from tabulate import tabulate
 
-from metasplit.config.composition import GROUPS, compose, options, recipes
+from metasplit.config.composition import DEFAULT_RECIPE, GROUPS, departures, options, recipes
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS
 from metasplit.runs.card_code import conv4_code
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
-from metasplit.schema import as_typed, flatten, roles
+from metasplit.schema import as_typed, roles
 
 IMAGENET = (
     "These weights were learned from ImageNet's pictures, whose [terms](https://www.image-net.org/download.php) allow "
@@ -58,16 +57,15 @@ def command_of(settings: Settings) -> str:
     named = {group: getattr(settings, group).name for group in GROUPS}
     groups = {group: name for group, name in named.items() if name in options(group)}
     free = {key for key, role in roles(Settings).items() if not role.affects}
-    wanted, commands = flatten(asdict(settings)), []
-    for recipe in recipes():
-        usual = flatten(asdict(compose(groups | {"recipe": recipe})))
-        changes = {key: value for key, value in wanted.items() if key not in free and value != usual.get(key)}
+    usual, commands = roles(Settings), []
+    for recipe in recipes().keys() - {DEFAULT_RECIPE}:
+        changes = {k: v for k, v in departures(settings, groups | {"recipe": recipe}).items() if k not in free}
         words = [f"{key}={value}" for key, value in groups.items()] + [f"recipe={recipe}"]
         words += ["data.root=DIR"] * (not settings.data.is_generated)
         commands.append(
             words + [f"{'+' * (key not in usual)}{key}={as_typed(value)}" for key, value in changes.items()]
         )
-    return shlex.join(["metasplit", "train", *min(commands, key=len)])
+    return shlex.join(["metasplit", "train", *min(sorted(commands), key=len)])
 
 
 def _scores(card: dict[str, Any], numbered: list[str]) -> str:

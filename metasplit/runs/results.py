@@ -13,7 +13,7 @@ from metasplit.runtime.processes import Processes
 
 DIAGNOSTICS = (
     *("stationarity", "inner_rose", "solver_residual", "solver_fallback", "distance_from_first_order"),
-    *("effective_rank", "feature_norm"),
+    *("backbone_moved", "head_moved", "effective_rank", "feature_norm"),
 )
 KEPT_THE_START = "Validation kept the weights from before the first task, so meta-training adds nothing to the scores."
 

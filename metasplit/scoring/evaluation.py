@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,34 +14,43 @@ from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource, Shape
 from metasplit.errors import MetasplitError
 from metasplit.intervals import normal_half_width
+from metasplit.models.objective import ModelObjective
 from metasplit.models.problem import Learned
 from metasplit.progress_bars import progress_bar
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
 
+TRANSDUCTIVE = "_transductive"  # ends the name of a score under the paper's protocol
+
 
 class Scores(NamedTuple):
     summary: dict[str, Any]
     episodes: dict[str, list[float]]
+    transductive: "Scores | None" = None
+    """The same adapted weights and queries under the paper's protocol, where that was asked for."""
 
 
 class Scorer:
-    def __init__(self, setup: Setup, episodes: EpisodeSource, executor: Executor, split: str) -> None:
+    def __init__(
+        self, setup: Setup, episodes: EpisodeSource, executor: Executor, split: str, also_transductive: bool = False
+    ) -> None:
+        """The scores follow `eval.batch_norm`. A model without batch statistics has no transductive ones."""
         self._settings, self._split, self._episodes, self._executor = setup.settings.eval, split, episodes, executor
         self._processes = Processes(setup.hardware.device)
         self._count = self._settings.val_episodes if split == "val" else self._settings.episodes
         self._way, self._shot = setup.settings.support_shape(split)
-        self._problem = setup.problem(self._way)
-        # Adapting costs far more than predicting, so a validation task predicts several batches where it can.
+        self.problem = setup.problem(self._way)
+        self._also_transductive = also_transductive and setup.model.uses_batch_statistics
+        # Adapting costs far more than predicting, so a task predicts several batches where its classes have them.
         room = (episodes.capacity(split)[0].per_class - self._shot) // self._settings.queries
-        batches = max(1, min(self._settings.val_batches, room)) if split == "val" else 1
+        wanted = self._settings.val_batches if split == "val" else self._settings.test_queries // self._settings.queries
+        batches = max(1, min(wanted, room))
         self.shape = Shape(self._way, self._shot + batches * self._settings.queries)
         self._draw = functools.partial(episodes.draw, split, self._settings.seed, shape=self.shape)
 
     def __call__(self, learned: Learned, between_blocks: Callable[[], None] = lambda: None) -> Scores:
-        parameters, count = self._problem.pack(learned), self._count
-        # The same in every process, whatever chunk each has shrunk to.
-        block = 4 * sum(self._processes.gather(self._executor.tasks_at_once))
+        parameters, count = self.problem.pack(learned), self._count
+        block = 4 * self.tasks_at_once()
         values: dict[str, list[float]] = {}
         quiet = not self._processes.is_rank_zero
         with progress_bar(total=count, desc=self._split, unit="episode", leave=False, quiet=quiet) as progress:
@@ -55,7 +64,12 @@ class Scorer:
                         )
                     values.setdefault(name, []).extend(scores)
                 progress.update(len(indices))
-        return Scores(self._summary(values), values)
+        other = {name: values.pop(name + TRANSDUCTIVE) for name in list(values) if name + TRANSDUCTIVE in values}
+        return Scores(self._summary(values), values, Scores(self._summary(other), other) if other else None)
+
+    def tasks_at_once(self) -> int:
+        """In all processes together, so it is the same in each, whatever chunk that has shrunk to."""
+        return sum(self._processes.gather(self._executor.tasks_at_once))
 
     def score(self, parameters: Tensor, indices: Sequence[int]) -> dict[str, list[float]]:
         """The loss and accuracy of each of these episodes."""
@@ -66,11 +80,19 @@ class Scorer:
 
     def score_tasks(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each task adapts on its first examples and predicts the rest, a batch at a time. It reads no value back."""
-        examples, queries = self._problem.objective(inputs, targets), self._way * self._settings.queries
+        examples = self.problem.objective(inputs, targets)
         support = examples.window(0, self._way * self._shot)
-        weights = self._problem.adapt(parameters, support)
+        weights = self.problem.adapt(parameters, support)
         if self._settings.batch_norm == "inductive":
-            return examples.window(support.size, examples.size - support.size).score(weights, support)
+            scores = examples.window(support.size, examples.size - support.size).score(weights, support)
+            other = self._transductive(examples, support, weights) if self._also_transductive else {}
+        else:
+            scores = self._transductive(examples, support, weights)
+            other = scores if self._also_transductive else {}
+        return scores | {name + TRANSDUCTIVE: value for name, value in other.items()}
+
+    def _transductive(self, examples: ModelObjective, support: ModelObjective, weights: Tensor) -> dict[str, Tensor]:
+        queries = self._way * self._settings.queries
         starts = range(support.size, examples.size, queries)
         scores = [examples.window(start, queries).as_queries_of(support).score(weights) for start in starts]
         return {name: torch.stack([score[name] for score in scores]).mean(0) for name in scores[0]}
@@ -92,6 +114,17 @@ class Scorer:
         chosen = (self._episodes.fingerprint, self._split, self._settings.seed, self._count)
         described = (*chosen, tuple(self.shape), (self._way, self._shot))
         return hashlib.sha256(repr(described).encode() + first).hexdigest()[:16]
+
+
+def score_lines(record: Mapping[str, Any], split: str, remarks: Sequence[str] = ()) -> list[str]:
+    """What a command prints of a run's results or of an evaluation: one line for each protocol."""
+    summaries = {record["batch_norm"]: record[split]}
+    if other := record.get(split + TRANSDUCTIVE):
+        summaries["transductive"] = other
+    return [
+        f"{split}: {format_score(summary)} ({', '.join([*remarks, protocol, '95% interval'])})"
+        for protocol, summary in summaries.items()
+    ]
 
 
 def format_score(summary: dict[str, Any]) -> str:

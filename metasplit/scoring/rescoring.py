@@ -22,7 +22,7 @@ from metasplit.runs.results import describe_scoring
 from metasplit.runtime.processes import Processes
 from metasplit.schema import flatten, merge, recorded
 from metasplit.scoring.checks import check_splits
-from metasplit.scoring.evaluation import Scorer
+from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
 EPISODE_KEYS: tuple[str, ...] = ("way", "shot", "eval.*", "data.name", "data.root", "data.lists", "data.cache")
@@ -68,7 +68,7 @@ def rescore(
     if failures:
         causes = "".join(f"\n  {run}: {cause}" for run, cause in failures)
         raise MetasplitError(f"{len(failures)} of {len(folders)} runs were not scored:{causes}")
-    summaries = [{key: value for key, value in one.items() if key != "per_episode"} for one in evaluations]
+    summaries = [{key: value for key, value in one.items() if not key.startswith("per_episode")} for one in evaluations]
     return summaries[0] if is_single else summaries
 
 
@@ -124,19 +124,21 @@ def _evaluate(
     for setup in setups:
         executor, processes = setup.executor(), Processes(setup.hardware.device)
         with setup.running(episodes, executor):
-            scores = Scorer(setup, episodes, executor, split)(run.checkpoint.learned)
+            scores = Scorer(setup, episodes, executor, split, also_transductive=True)(run.checkpoint.learned)
             scoring = describe_scoring(setup, episodes, executor, split)
         protocol = _protocol(run, setup.settings, scoring, is_other)
         path = output or run.folder.evaluations / f"{split}-{short_hash(protocol)}.json"
         evaluation = scoring | {
             "split": split,
             split: scores.summary,
+            split + TRANSDUCTIVE: scores.transductive and scores.transductive.summary,
             "best_step": run.checkpoint.step,
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
             "warnings": run.warnings + warnings,
             "protocol": protocol,
             "per_episode": scores.episodes,
+            "per_episode" + TRANSDUCTIVE: scores.transductive and scores.transductive.episodes,
         }
         is_kept = bool(output) or not processes.is_rank_zero or _keep(run.folder, path, evaluation)
         evaluations.append(evaluation | {"run": str(run.folder.path), "path": str(path) if is_kept else None})

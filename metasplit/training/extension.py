@@ -60,7 +60,7 @@ def continuation(settings: Settings, last: Resumable, lineage: str | None) -> tu
             f"steps counts from the start, and extend={settings.extend} has made {last.step}. Give more than that."
         )
     if settings.outer.schedule == "constant":
-        scheduled = last.step > 0 and last.step % settings.eval.every == 0
+        scheduled = last.step % settings.eval.every == 0
         progress = last.progress
         if straight := progress if scheduled or not progress.is_validated else progress.without_closing_validation():
             return replace(last, progress=straight), lineage

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -68,7 +69,8 @@ def refuse_unverified(identity: Identity, folder: RunFolder) -> None:
 def find_twin(identity: Identity, folder: RunFolder, precision: str) -> tuple[RunFolder, Resumable] | None:
     """The furthest run beside `folder` that differs from it in the test alone."""
     wanted, twins = before_the_test(identity.entries), []
-    for path in [] if identity.unreadable else sorted(folder.path.parent.glob(identity.folder_prefix() + "*")):
+    at_any_way = re.sub(r"_\d+w(?=\d+s_)", "_*w", identity.folder_prefix()) + "*"
+    for path in [] if identity.unreadable else sorted(folder.path.parent.glob(at_any_way)):
         other = RunFolder(path)
         with contextlib.suppress(MetasplitError, KeyError):  # a damaged neighbour only means training afresh
             if before_the_test(other.record()["identity"]) == wanted:

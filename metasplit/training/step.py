@@ -9,7 +9,7 @@ from torch import Tensor
 
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import Batch, EpisodeSource, Shape
-from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop
+from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop, diagnose_movement
 from metasplit.models.problem import Learned, Problem
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
@@ -38,6 +38,8 @@ def summed_gradients(
         if diagnose:
             figures |= outer.as_queries_of(inner).score(outcome.weights)
             figures |= diagnose_inner_loop(task, w0, outcome) if method.uses_inner_loop else {}
+            if method.takes_inner_steps and problem.head_mask is not None:
+                figures |= diagnose_movement(outcome.weights - w0, problem.head_mask)
             figures |= outcome.metrics
         for name, value in figures.items():
             totals[name] = totals.get(name, 0) + value.detach().sum(0) / len(splits)

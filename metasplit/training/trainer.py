@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from metasplit.config.automatic import within_most_epochs
 from metasplit.config.limits import check_memory
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup, hardware_of, set_up, without_unused_steps
@@ -27,7 +28,8 @@ from metasplit.runs.results import describe_scoring, describe_training
 from metasplit.runtime.processes import Processes
 from metasplit.runtime.signals import DeferredSignals
 from metasplit.scoring.checks import check_splits
-from metasplit.scoring.evaluation import Scorer, Scores, format_score
+from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer, Scores, format_score
+from metasplit.training.forecast import announce_duration
 from metasplit.training.health import Monitor, closing_warnings
 from metasplit.training.optimizer import OuterState, outer_rate
 from metasplit.training.origin import Origin, find_folder, find_twin, origin_of, refuse_unverified, starting_checkpoint
@@ -54,6 +56,8 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         refuse_inside("out", settings.out, settings.data.root)
         setup, episodes = replace(setup, settings=settings), open_episodes(settings.data)
     check_splits(settings, episodes, SPLITS)
+    if settings.most_epochs:
+        setup = replace(setup, settings=(settings := within_most_epochs(settings, episodes)))
     pretrains, processes = pretrained_images(setup, episodes) > 0, Processes(setup.hardware.device)
     check_prior(setup, episodes)
     origin = origin_of(setup, episodes.fingerprint, start)
@@ -73,8 +77,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
             setup = set_up(settings, hardware_of(settings, start.precision))
         try:
             pretrained = pretrain(setup, episodes, origin) if pretrains and not isinstance(start, Resumable) else None
-            rival = origin.start if settings.steps and not (pretrains or settings.extend) else None
-            Trainer(setup, episodes, folder, replace(origin, start=start), pretrained).run(rival)
+            Trainer(setup, episodes, folder, replace(origin, start=start), pretrained).run()
         except Exception as error:
             with contextlib.suppress(OSError):
                 folder.error.write_text(f"{type(error).__name__}: {error}\n", encoding="utf-8")
@@ -104,7 +107,10 @@ class Trainer:
         if start:
             setup.model.load_fixed_state(start.fixed)
         self._step = MetaStep(setup, episodes, self._executor)
-        self._score = {split: Scorer(setup, episodes, self._executor, split) for split in ("val", "test")}
+        self._score = {
+            split: Scorer(setup, episodes, self._executor, split, also_transductive=split == "test")
+            for split in ("val", "test")
+        }
         if isinstance(start, Resumable):
             self._state = OuterState(**{key: value.to(setup.hardware.device) for key, value in start.optimizer.items()})
             self._progress = start.progress
@@ -118,13 +124,12 @@ class Trainer:
         self._started = time.monotonic() - self._progress.seconds
         self._last_log = self._progress.step, time.monotonic()
 
-    def run(self, rival: Checkpoint | None) -> None:
-        """`rival` has the weights of `init_from`, which training should have beaten."""
+    def run(self) -> None:
         with self._setup.running(self._episodes, self._executor), contextlib.closing(self._begin()) as self._board:
             with self._signals:
                 measure_prior(self._setup, self._episodes, self._step.unpack(self._state.w0).weights)
+                announce_duration(self._setup, self._step, self._score, self._state.w0, self._progress.step)
                 best = self._train()
-                self._warnings += self._losing_to(rival, best) if rival else []
                 diagnostics = self._diagnose(best)
                 test = self._score["test"](best.learned, self._stop_if_asked) if self._settings.eval.test else None
                 images = self._images_seen()
@@ -190,29 +195,20 @@ class Trainer:
 
     def _validate_if_due(self) -> bool:
         progress, step = self._progress, self._progress.step
-        # Pre-trained weights are a candidate too, since episodes can make them worse.
-        scheduled = (step > 0 or self._settings.pretrain.epochs > 0) and step % self._settings.eval.every == 0
+        scheduled = step % self._settings.eval.every == 0  # at step 0 too, since episodes can make weights worse
         if progress.is_validated or not (scheduled or step == self._settings.steps):
             return False
         began, learned = time.monotonic(), self._step.unpack(self._state.w0)
-        summary, episodes = self._score["val"](learned, self._stop_if_asked)
+        summary, episodes, _ = self._score["val"](learned, self._stop_if_asked)
         logger.info("step %d: val %s", step, format_score(summary))
         self._board.scores("val", summary, step)
         self._save(best=progress.record(Validation(summary | {"step": step}, episodes, learned), scheduled))
         self._last_log = self._last_log[0], self._last_log[1] + time.monotonic() - began
         return True
 
-    def _losing_to(self, rival: Checkpoint, best: Validation) -> list[str]:
-        """Only a warning: as a candidate they would change the results of runs that keep their hash."""
-        learned = self._step.unpack(self._step.pack(rival.learned))
-        summary, episodes = self._score["val"](learned, self._stop_if_asked)
-        if Validation(summary, episodes, learned).merit <= best.merit:
-            return []
-        return [f"The weights of init_from were better on validation: {format_score(summary)}. steps=0 keeps them."]
-
     def _diagnose(self, best: Validation) -> dict[str, float]:
         """The training figures of the weights that are scored, on the tasks that followed them."""
-        steps = min(math.ceil(best.step / 4), math.ceil(DIAGNOSED_TASKS / self._settings.meta_batch))
+        steps = min(math.ceil(self._settings.steps / 4), math.ceil(DIAGNOSED_TASKS / self._settings.meta_batch))
         parameters, values = self._step.pack(best.learned), defaultdict(list)
         for step in range(best.step, best.step + steps):
             self._stop_if_asked()
@@ -235,12 +231,17 @@ class Trainer:
         self._progress.seconds = time.monotonic() - self._started
         warnings = self._warnings + closing_warnings(diagnostics, setup.plan.method.assumes_minimum, skipped)
         results = describe_scoring(setup, self._episodes, self._executor, "test")
-        results |= {"val": best.summary, "test": test and test.summary, "warnings": warnings}
+        tests = {"test": test, "test" + TRANSDUCTIVE: test and test.transductive}
+        results |= {"val": best.summary} | {name: one and one.summary for name, one in tests.items()}
+        results |= {"warnings": warnings}
         results |= describe_training(setup, self._progress, best.step, self._resumed_from, skipped, diagnostics)
-        folder.write(folder.episodes, {"val": best.episodes, "test": test and test.episodes})
+        folder.write(
+            folder.episodes, {"val": best.episodes} | {name: one and one.episodes for name, one in tests.items()}
+        )
         folder.write(folder.results, results | {"images_seen": images, "identity": self._identity})
-        if test:  # only now, or a run killed just before would log it twice
-            self._board.scores("test", test.summary, self._settings.steps)
+        for name, scores in tests.items():  # only now, or a run killed just before would log them twice
+            if scores:
+                self._board.scores(name, scores.summary, self._settings.steps)
 
     def _stop_if_asked(self) -> None:
         if self._processes.any(bool(self._signals.pending)):

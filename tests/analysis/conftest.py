@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import metasplit
+from tests.helpers import FREE
 
 NOISE = np.tile([-0.01, 0.01], 4)
 
 
 @pytest.fixture(scope="package")
 def template(tiny, tmp_path_factory):
-    return metasplit.train(**tiny, method="train-val", out=tmp_path_factory.mktemp("template")).results
+    return metasplit.train(**tiny | FREE, method="train-val", out=tmp_path_factory.mktemp("template")).results
 
 
 @pytest.fixture
@@ -33,7 +34,13 @@ def fake(template):
         }
         history = [{"step": step, "accuracy": val * step / 4, "ci95": 0.01, "loss": 1.0} for step in (2, 4)]
         identity = template["identity"] | {key.replace("__", "."): value for key, value in settings.items()}
-        content = template | scores | {"identity": identity, "val_history": history, "warnings": []} | (results or {})
+        content = (
+            template
+            | scores
+            | {"test_transductive": None}
+            | {"identity": identity, "val_history": history, "warnings": []}
+            | (results or {})
+        )
         (folder / "results.json").write_text(json.dumps(content))
         stored = {split: {"accuracy": list(values)} for split, values in episodes.items()}
         (folder / "episodes.json").write_text(json.dumps({"format_version": 1, **stored}))

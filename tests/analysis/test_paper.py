@@ -299,5 +299,5 @@ def test_scores_from_evaluate_keep_their_runs_caveats(tiny):
 
 def test_one_seeds_loss_over_training_has_its_interval():
     results = metasplit.train(data="linear", steps=1, eval={"episodes": 2, "val_episodes": 4}).results
-    (cell,) = metasplit.report().charts["table1_tasks_seen"].cells()
-    assert cell.spread == results["val"]["loss_ci95"] > 0
+    cells = metasplit.report().charts["table1_tasks_seen"].cells()
+    assert [cell.spread for cell in cells] == [entry["loss_ci95"] for entry in results["val_history"]]

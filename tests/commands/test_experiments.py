@@ -13,7 +13,7 @@ from tests.helpers import make_pictures, results_in, write_split_folders
 RUNS = {
     "table1": 8,
     "table2": 3,
-    "matched": 5,
+    "matched": 3,
     "tuned": 3,
     "zhou": 1,
     "minibatch": 2,
@@ -73,6 +73,7 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
     assert all((run["identity"]["inner.optimizer"] == "ridge") == name.startswith("ridge") for run in runs)
     if name == "table1":
         assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 8
+        assert sum(run["resumed_from_step"] == 0 for run in runs) == 4  # two columns share each training
     if name == "matched":
         assert (
             len(
@@ -119,6 +120,7 @@ def test_the_tables_take_the_papers_recipe_with_the_same_tasks_for_both_methods(
         for name, arm in (("table1", "train-train"), ("table1", "train-val"), ("table2", "train-val"))
     )
     task = {"data": whole.data.name, "way": whole.way, "shot": whole.shot, "recipe": "paper"}
+    task["eval.val_way"] = None if whole.way == 5 else 5
     assert whole == compose(task | {"method": "train-train"})
     assert split == second_table == compose(task | {"method": "train-val"})
     assert whole.train_shape == split.train_shape == (20, whole.shot + 1)

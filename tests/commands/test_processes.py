@@ -37,6 +37,8 @@ def test_after_kill_9_a_waiting_job_takes_over_and_ends_the_same(tiny):
     settings = tiny | {"steps": 150, "checkpoint_every": 5}
     process = start(*TRAIN, *arguments(settings))
     wait_for("*/last.pt", process)
+    while not torch.load(*Path("runs").glob("*/last.pt"))["step"]:  # the first is of step 0
+        time.sleep(0.01)
     process.send_signal(signal.SIGSTOP)
     killer = subprocess.Popen(["sh", "-c", f"sleep 1; kill -9 {process.pid}"])
     resumed = metasplit.train(**settings).results  # waits for the lock
@@ -65,7 +67,7 @@ def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch, optimizer):
         )
     )
     (two,), one = results_in("runs").values(), metasplit.train(**settings, out="alone").results
-    assert two["processes"] == 2 and printed.count("test: accuracy") == 1
+    assert two["processes"] == 2 and printed.count("test: accuracy") == 2
     assert two["test"] == pytest.approx(one["test"], abs=1e-9)
     assert two["diagnostics"] == pytest.approx(one["diagnostics"], abs=1e-9)
     assert len(list(Path("runs").glob("*/events*"))) == 1

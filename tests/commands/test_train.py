@@ -25,8 +25,9 @@ def test_the_python_api_and_hydra_compose_the_same_settings(data):
 def test_the_default_command_says_starter_set_and_ends_with_what_to_do_next(cli):
     lines = cli("train", "steps=2", "eval.episodes=3", "eval.val_episodes=2").splitlines()
     ((name, results),) = results_in("runs").items()
-    assert "starter set" in lines[-6] and "recipe=fast" in lines[-5]
-    assert lines[-3].startswith(f"test: accuracy {100 * results['test']['accuracy']:.2f}% ± ")
+    kept = results["best_step"] == 0
+    assert "starter set" in lines[-7 - kept] and "recipe=paper" in lines[-6 - kept]
+    assert lines[-4].startswith(f"test: accuracy {100 * results['test']['accuracy']:.2f}% ± ")
     assert lines[-2:] == [f"run:  runs/{name}", "view: tensorboard --logdir runs"]
     assert {path.name for path in Path().iterdir()} == {"data", "runs"}
 
@@ -127,10 +128,6 @@ def test_tuned_null_and_a_users_own_tuned_file_work_as_released(cli):
     def inner(*typed):
         return yaml.safe_load(cli("train", "--config-dir", "mine", "--cfg", "job", *typed))["inner"]
 
-    assert inner("data=cifar-fs")["batch"] == inner("data=cifar-fs", "recipe=short")["batch"] == "one-pass"
-    assert (
-        inner("data=cifar-fs", "tuned=null")["batch"]
-        is compose({"data": "cifar-fs", "tuned": None}).inner.batch
-        is None
-    )
+    assert inner("data=cifar-fs")["lr"] == inner("data=cifar-fs", "recipe=short")["lr"] == "auto"
+    assert inner("data=cifar-fs", "tuned=null")["lr"] == compose({"data": "cifar-fs", "tuned": None}).inner.lr == 0.1
     assert inner("data=omniglot", "method=maml")["lr"] == 0.123

@@ -27,7 +27,10 @@ def shown(value):
 
 
 BASE = values(Settings())
-BY_DATA = {data: values(compose({"data": data, "method": "train-val"})) for data in DATA}
+BY_DATA = {data: values(compose({"data": data, "recipe": "short", "tuned": None})) for data in DATA}
+BY_RECIPE = {
+    key for data in DATA for key, value in values(compose({"data": data})).items() if value != BY_DATA[data][key]
+}
 VARYING = [key for key in BASE if any(each[key] != BASE[key] for each in BY_DATA.values())]
 
 
@@ -37,17 +40,18 @@ def data_table():
 
 
 def method_table():
-    rows = ["| method | on | sets |", "|---|---|---|"]
+    methods = defaultdict(list)
     for method in options("method"):
         cases = defaultdict(list)
         for data in DATA:
             with contextlib.suppress(MetasplitError):  # not every method suits data without classes
-                own = values(compose({"data": data, "method": method}))
+                own = values(compose({"data": data, "method": method, "recipe": "short"}))
                 cases[" ".join(f"{k}={shown(v)}" for k, v in own.items() if v != BY_DATA[data][k])].append(data)
         for changes, names in cases.items():
             where = "all" if len(cases) == 1 else ", ".join(names)
-            rows += [f"| `{method}` | {where} | `{changes}` |"] if changes else []
-    return "\n".join(rows)
+            methods[where, changes] += [f"`{method}`"]
+    rows = [f"| {', '.join(names)} | {where} | `{changes}` |" for (where, changes), names in methods.items() if changes]
+    return "\n".join(["| method | on | sets |", "|---|---|---|", *rows])
 
 
 def test_each_data_sets_defaults():
@@ -65,6 +69,8 @@ def test_the_defaults_beside_the_keys():
         keys, texts = names.replace("`", "").split(", "), defaults.replace("`", "").split(", ")
         for key, text in zip(keys, texts, strict=False):
             if key in BASE and not texts[0].startswith(("as ", "a ")):
-                assert text == ("by data" if key in VARYING else shown(BASE[key])), key
+                assert text == (
+                    "by data" if key in VARYING else "by recipe" if key in BY_RECIPE else shown(BASE[key])
+                ), key
                 checked += 1
     assert checked > 40

@@ -20,7 +20,7 @@ from metasplit.meta.solver import hessian_product
 from metasplit.models.blur import blur_layers, blurred
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import plain_conv4
-from tests.helpers import compute_of, relative_error, workload_of, write_classes
+from tests.helpers import FREE, compute_of, relative_error, workload_of, write_classes
 
 WAY, LAM = 3, 0.07
 EXACT = {"precision": "float64", "meta_batch": 2, "inner.batch": None, "outer.learn_head": True, "lam": LAM}
@@ -28,6 +28,11 @@ RIDGE = {"inner.optimizer": "ridge"}
 BLURRED = {"model.feature_blur": True, "data.size": 48}
 ARMS = ["train-val", "train-train-implicit", "train-train"]
 BODY = plain_conv4(WAY, 16, 3, 16)[:-1]
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny):
+    return tiny | FREE
 
 
 def backbone(weights, images):
@@ -354,7 +359,10 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         assert identity(**settings) == identity(**settings | unread)
     assert identity(method="protonet", **RIDGE) == identity(method="protonet")
     assert identity(method="train-val", split_ratio="shot") == identity(method="train-val", split_ratio=0.83)
-    assert not {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"} & identity().keys()
+    assert (
+        not {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"}
+        & identity(**FREE).keys()
+    )
     new = identity(method="train-val", train_shot=2, train_queries=7, split_ratio="shot", model={"feature_length": 2})
     assert [new[key] for key in ("n1", "n2", "train_shot", "train_queries", "model.feature_length")] == [
         10,

@@ -11,7 +11,7 @@ from metasplit.config.composition import compose, options
 from metasplit.errors import MetasplitError
 from metasplit.models.pretrained import overlap_warnings
 from metasplit.models.resnet12 import resnet12
-from tests.helpers import relative_error, workload_of, write_classes
+from tests.helpers import FREE, relative_error, workload_of, write_classes
 
 NARROW = {"model": "resnet12", "model.args.widths": [2, 3, 4, 5]}
 BACKBONE = {"model._target_": f"{__name__}.Backbone"}
@@ -62,7 +62,7 @@ def test_a_backbone_gets_a_head_and_keeps_the_names_of_its_layers(tiny):
     weights = torch.load(run.path / "best.pt", weights_only=True)["weights"]
     trained = ["backbone.conv.weight", "backbone.norm.weight", "backbone.norm.bias", "head.weight", "head.bias"]
     assert (list(weights), weights["head.weight"].shape) == (trained, (3, 64))
-    assert run.results["batch_norm"] == "transductive"
+    assert run.results["test_transductive"]
 
 
 def test_a_forgotten_head_is_pointed_out_and_other_outputs_are_refused(tiny, caplog):
@@ -78,7 +78,7 @@ def test_a_forgotten_head_is_pointed_out_and_other_outputs_are_refused(tiny, cap
 @pytest.mark.parametrize("change", [{}, {"model.feature_length": 2, "eval.batch_norm": "inductive"}], ids=str)
 def test_a_frozen_backbone_sees_each_image_once_and_gives_the_same(tiny, monkeypatch, method, change):
     settings = {"method": method, "inner.steps": 5, "inner.batch": None, "outer.learn_head": True, "meta_batch": 1}
-    workload = workload_of(tiny | BACKBONE | FROZEN | settings | change | {"precision": "float64"})
+    workload = workload_of(tiny | FREE | BACKBONE | FROZEN | settings | change | {"precision": "float64"})
     w0 = torch.randn_like(workload.step.initial_state().w0) / 10
 
     def results():

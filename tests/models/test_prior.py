@@ -13,7 +13,7 @@ from metasplit.models.prior import Prior, statistics_over
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.export import export_run
 from metasplit.runs.folder import RunFolder
-from tests.helpers import relative_error
+from tests.helpers import FREE, relative_error
 
 FILTERS, SIZE, IMAGES = 16, 32, 7
 PRIOR = {"model.prior_images": IMAGES, "model.feature_length": 1, "inner.optimizer": "ridge"}
@@ -102,7 +102,7 @@ def test_the_adapted_module_is_a_ridge_head_on_features_less_the_pooled_mean(tin
 
 @pytest.mark.parametrize("change", [{}, {"inner.optimizer": "sgd", "model.feature_length": None}], ids=str)
 def test_it_changes_the_scores_and_travels_with_the_weights(tiny, change):
-    run, without = (metasplit.train(**tiny | PRIOR | change | more) for more in ({}, {"model.prior_images": 0}))
+    run, without = (metasplit.train(**tiny | FREE | PRIOR | change | more) for more in ({}, {"model.prior_images": 0}))
     assert run.results["test"]["loss"] != pytest.approx(without.results["test"]["loss"], 1e-3)
     export_run(RunFolder(run.path), Path("exported"))
     for stored in (run, "exported"):

@@ -9,11 +9,16 @@ from torch import nn
 
 import metasplit
 from metasplit.runs.shipped import SHIPPED, shipped_names
-from tests.helpers import relative_error
+from tests.helpers import FREE, relative_error
 
 LABELS = torch.tensor([0, 1, 1, 2, 2, 2, 3])  # of uneven classes, and not as many as in training
 RIDGE = {"inner.optimizer": "ridge", "lam": 0.3, "data.size": 48, "steps": 1}
 PARTS = {"model.feature_length": 2, "model.feature_blur": True, "model.prior_images": 4}
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny):
+    return tiny | FREE
 
 
 def check_card(folder, size, monkeypatch):

@@ -33,7 +33,7 @@ def unfinished(tiny, monkeypatch):
 
 def test_a_folder_of_runs_is_scored_at_each_way_and_shot_and_reported(tiny, cli):
     runs = [metasplit.train(**tiny, seed=seed) for seed in (0, 1)]
-    assert cli("evaluate", "run=runs", "shot=1,5", "way=2,3").count("test: accuracy") == 8
+    assert cli("evaluate", "run=runs", "shot=1,5", "way=2,3").count("test: accuracy") == 16
     files = [json.loads(path.read_text()) for path in (runs[1].path / "evaluations").iterdir()]
     scores = {(file["way"], file["shot"]): file["test"] for file in files}
     assert scores.keys() == {(2, 1), (2, 5), (3, 1), (3, 5)} and scores[3, 5] == runs[1].results["test"]

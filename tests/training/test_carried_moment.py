@@ -12,11 +12,22 @@ from metasplit.meta.carried import MOMENT, STEPS
 from metasplit.models.layout import Layout
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.runs.checkpoint import Checkpoint
+from metasplit.runs.progress import Validation
 from metasplit.training.step import MetaStep
-from tests.helpers import compute_of, relative_error, weights_of, workload_of
+from tests.helpers import FREE, compute_of, relative_error, weights_of, workload_of
 
 CARRIED = {"inner.optimizer": "adam-carried", "inner.lr": 0.01, "inner.batch": 4, "outer.learn_head": True}
 LAM = 0.5
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny):
+    return tiny | FREE
+
+
+@pytest.fixture
+def last_is_best(monkeypatch):
+    monkeypatch.setattr(Validation, "merit", property(lambda validation: validation.step))
 
 
 def state_of(run, name="last.pt"):
@@ -103,7 +114,7 @@ def test_a_resumed_run_ends_where_a_whole_one_does(tiny, monkeypatch):
     assert torch.equal(state_of(resumed)[MOMENT], state_of(whole)[MOMENT]) and state_of(resumed)[STEPS] == 8
 
 
-def test_the_moment_goes_with_the_weights_to_an_export_another_way_and_init_from(tiny, cli):
+def test_the_moment_goes_with_the_weights_to_an_export_another_way_and_init_from(tiny, cli, last_is_best):
     settings = tiny | CARRIED
     run = metasplit.train(**settings)
     cli("export", f"run={run.path}", "output=exported")
@@ -134,7 +145,7 @@ def test_the_moment_goes_with_the_weights_to_an_export_another_way_and_init_from
     ],
     ids=str,
 )
-def test_init_from_keeps_the_moment_unless_the_gradients_are_others(tiny, caplog, source, now, is_kept):
+def test_init_from_keeps_the_moment_unless_the_gradients_are_others(tiny, caplog, last_is_best, source, now, is_kept):
     first = metasplit.train(**tiny | CARRIED | source)
     state = state_of(metasplit.train(**tiny | CARRIED | now | {"steps": 0}, init_from=str(first.path)))
     assert torch.equal(state[MOMENT], is_kept * state_of(first, "best.pt")[MOMENT]) and state[STEPS] == 8 * is_kept

@@ -14,10 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import metasplit
 from metasplit import MetasplitError
-from tests.helpers import weights_of
+from tests.helpers import FREE, weights_of
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
-SETTINGS = json.loads((STORED / "settings.json").read_text()) | {"out": "finished"}
+SETTINGS = FREE | json.loads((STORED / "settings.json").read_text()) | {"out": "finished"}
 DATA = "data.root=store", "data.cache=cache"
 
 

@@ -34,7 +34,7 @@ def test_ten_steps_extended_to_twenty_end_as_twenty_do(tiny, every):
 
 
 def test_the_best_checkpoint_comes_back_when_the_closing_validation_had_beaten_it(tiny, monkeypatch):
-    monkeypatch.setattr(Validation, "merit", property(lambda validation: {2: 1, 3: 2, 4: 0}[validation.step]))
+    monkeypatch.setattr(Validation, "merit", property(lambda validation: {0: 0, 2: 1, 3: 2, 4: 0}[validation.step]))
     settings = tiny | CONSTANT | {"eval.every": 2}
     first = metasplit.train(**settings | {"steps": 3})
     longer = metasplit.train(extend=first, steps=4)
@@ -60,7 +60,7 @@ def test_the_command_takes_the_runs_settings_and_not_the_defaults(tiny, cli):
     for typed, message in [
         ("", "needs steps="),
         ("steps=4", "has made 4"),
-        ("steps=9 lam=0.5", "has lam=0.1"),  # 0.5 is the default
+        ("steps=9 lam=0.5", "has lam=500"),  # 0.5 is the schema's default
         ("steps=9 method=maml", "has method.name=train-val"),
         ("steps=9 recipe=short", "Drop recipe="),
         (f"steps=9 init_from={first.name}", "init_from"),
@@ -92,9 +92,10 @@ def test_another_validation_trains_again(tiny):
     assert metasplit.train(**tiny | {"eval.val_episodes": 3}).results["resumed_from_step"] == 0
 
 
-def test_the_diagnostics_are_those_of_the_best_checkpoint(tiny):
+def test_the_diagnostics_are_those_of_the_best_checkpoint(tiny, monkeypatch):
+    monkeypatch.setattr(Validation, "merit", property(lambda validation: validation.step == 5))
     settings = tiny | CONSTANT | {"eval.every": 1, "outer.lr": 0.3}
-    run = metasplit.train(**settings | {"steps": 9})
+    run = metasplit.train(**settings | {"steps": 8})
     best = run.results["best_step"]
-    assert run.results["diagnostics_step"] == best < 9
+    assert run.results["diagnostics_step"] == best == 5
     assert run.results["diagnostics"] == metasplit.train(**settings | {"steps": best}).results["diagnostics"]

@@ -55,16 +55,18 @@ def test_the_settings_that_do_not_come_along_are_named(tiny, caplog):
     metasplit.train(**tiny | own, init_from=first)
     assert "init_from" not in caplog.text
     metasplit.train(**tiny | {"steps": 0, "pretrain.epochs": 1, "pretrain.batch": 32}, init_from=first)
-    assert "trained with model.feature_length=3.0 lam=2.0. Give" in caplog.text and "pretrain.epochs=0" in caplog.text
+    assert (
+        "trained with model.feature_length=3.0 lam=2.0 inner.lr=2.4. Give" in caplog.text
+        and "pretrain.epochs=0" in caplog.text
+    )
 
 
-def test_training_that_ends_below_its_start_says_so(tiny):
-    settings = tiny | {"inner.lr": 0.1, "eval.val_episodes": 30}
+def test_the_start_is_kept_if_training_only_makes_it_worse(tiny):
+    settings = tiny | {"eval.val_episodes": 30}
     trained = metasplit.train(**settings | {"steps": 10}, init_from=metasplit.train(**settings | {"steps": 0}))
     ruined = metasplit.train(**settings | {"steps": 1, "outer.lr": 3}, init_from=trained)
-    assert not any("init_from" in one for one in trained.results["warnings"])
-    start = f"better on validation: accuracy {100 * trained.results['val']['accuracy']:.2f}"
-    assert any(start in one for one in ruined.results["warnings"])
+    assert (trained.results["best_step"], ruined.results["best_step"]) == (10, 0)
+    assert ruined.results["test"] == trained.results["test"]
 
 
 def test_pretrained_weights_that_no_episode_improved_are_called_so(tiny, cli):

@@ -14,7 +14,7 @@ from metasplit.errors import MetasplitError
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.training.optimizer import MUON_RATE, OuterState
 from metasplit.training.pretraining_step import PretrainingStep
-from tests.helpers import relative_error, weights_of, workload_of
+from tests.helpers import FREE, relative_error, weights_of, workload_of
 
 PRETRAIN = {"pretrain.epochs": 2, "pretrain.batch": 12, "pretrain.group": 6}
 TUNED = {"pretrain.cosine_scale": 8, "pretrain.optimizer": "muon", "pretrain.augment": "crop"}
@@ -146,11 +146,11 @@ def test_it_learns_with_a_users_model(tiny, scale):
     ids=str,
 )
 def test_images_seen_counts_every_backward_pass(tiny, change, images):
-    assert metasplit.train(**tiny | change).results["images_seen"] == images
+    assert metasplit.train(**tiny | FREE | change).results["images_seen"] == images
 
 
 def test_weight_decay_is_decoupled(tiny):
-    settings = tiny | {"precision": "float64", "outer.lr": 0.01}
+    settings = tiny | FREE | {"precision": "float64", "outer.lr": 0.01}
     plain, decayed = (workload_of(settings | {"outer.weight_decay": decay}).step for decay in (0, 3))
     state = plain.initial_state()
     assert relative_error(plain(state, 0)[0].w0 - decayed(state, 0)[0].w0, 0.03 * state.w0) < 1e-9

@@ -16,7 +16,7 @@ from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.scoring.evaluation import Scorer
 from metasplit.training.step import MetaStep
-from tests.helpers import make_pictures, weights_of, workload_of, write_split_folders
+from tests.helpers import FREE, make_pictures, weights_of, workload_of, write_split_folders
 
 LONGER = {"method": "train-val", "steps": 9, "checkpoint_every": 2, "eval.every": 3, "log_every": 1}
 UNTIMED = ("val", "test", "val_history", "diagnostics", "best_step")
@@ -53,7 +53,7 @@ def test_results_hold_the_promised_fields_and_follow_from_the_episodes(tiny):
     accuracies = np.array(json.loads((run.path / "episodes.json").read_text())["test"]["accuracy"])
     assert results["test"]["accuracy"] == pytest.approx(accuracies.mean())
     assert results["test"]["ci95"] == pytest.approx(1.96 * accuracies.std(ddof=1) / 8**0.5)
-    assert [entry["step"] for entry in results["val_history"]] == [3, 6, 9]
+    assert [entry["step"] for entry in results["val_history"]] == [0, 3, 6, 9]
     assert results["diagnostics"]["distance_from_first_order"] > 0
 
 
@@ -71,9 +71,9 @@ def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny)
     [
         (MetaStep, "__call__", 1, 0),
         (MetaStep, "__call__", 5, 4),
-        (Scorer, "score", 1, 4),  # in the second validation
-        (Scorer, "score", 3, 9),  # in the test
-        (Checkpoint, "save", 2, 2),  # between best.pt and last.pt
+        (Scorer, "score", 2, 4),  # in the third validation
+        (Scorer, "score", 4, 9),  # in the test
+        (Checkpoint, "save", 4, 2),  # between best.pt and last.pt
         (RunFolder, "write", 2, 9),  # just before results.json
     ],
 )
@@ -106,7 +106,7 @@ def test_a_failed_write_keeps_the_earlier_checkpoint(tiny, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(MetasplitError, match=r"last\.pt: No space"):
         workload_of(tiny)
-        before_call(patch, os, "fsync", 3, full)
+        before_call(patch, os, "fsync", 5, full)
         metasplit.train(**tiny, checkpoint_every=1)
     assert metasplit.train(**tiny).results["resumed_from_step"] == 1
 
@@ -123,7 +123,7 @@ def test_the_folder_follows_what_matters_and_nothing_else(tiny, tmp_path):
         name(train_way=3),
     } == {base}
     assert name(method="train-val", split_ratio=0.45) == name(method="train-val", split_ratio=0.5)
-    changes = [{"seed": 1}, {"lam": 0.7}, {"way": 2}, {"eval.seed": 1}, {"inner.lr": 0.07}, {"data.augment": True}]
+    changes = [{"seed": 1}, {"lam": 0.7}, {"way": 2}, {"eval.seed": 1}, {"inner.lr": 0.07}, {"data.augment": False}]
     assert len({base, *(name(**change) for change in changes)}) == 7
 
 
@@ -217,7 +217,7 @@ def test_tensorboard_has_curves_a_picture_and_one_schema(tiny):
 
 
 def test_a_method_from_outside_the_package(tiny):
-    plain = {"outer.optimizer": "sgd", "outer.clip": None, "inner.batch": None, "precision": "float64"}
+    plain = FREE | {"outer.optimizer": "sgd", "outer.clip": None, "precision": "float64"}
     own = metasplit.train(
         **tiny | plain | {"outer.lr": 0.2}, method={"name": "halved", "rule": "tests.own_code.halved_envelope"}
     )

@@ -17,7 +17,7 @@ from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime import hardware
 from metasplit.training.optimizer import MUON_RATE, OuterState, outer_rate, outer_update
-from tests.helpers import compute_of, relative_error, workload_of
+from tests.helpers import FREE, compute_of, relative_error, workload_of
 
 METHODS = sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml"))
 EXACT = {"precision": "float64", "meta_batch": 5, "inner.batch": None, "inner.steps": 3, "data.size": 19}
@@ -29,7 +29,7 @@ EXACT |= {"outer.learn_head": True}
     ("kernels", "chunk"), [("native", 1), ("native", 2), ("portable", 1), ("portable", 2), ("portable", 7)]
 )
 def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, chunk):
-    workload = workload_of(tiny | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
+    workload = workload_of(tiny | FREE | EXACT | {"method": method, "compute.kernels": kernels, "compute.chunk": chunk})
     assert max(disagreement(workload).values()) < 1e-9
     w0, episodes = generic_weights(workload), workload.episodes.draw("test", 0, range(3), workload.test.shape)
     assert workload.test.score(w0, range(3))["loss"] == pytest.approx(
@@ -38,7 +38,7 @@ def test_meta_gradients_and_scores_equal_the_plain_loops(tiny, method, kernels, 
 
 
 def test_a_head_that_is_not_learned_is_left_out_of_both(tiny):
-    assert max(disagreement(workload_of(tiny | EXACT | {"outer.learn_head": False})).values()) < 1e-9
+    assert max(disagreement(workload_of(tiny | FREE | EXACT | {"outer.learn_head": False})).values()) < 1e-9
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -205,19 +205,18 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplo
         hardware_of(compose(settings | {"compute.kernels": "native"}))
 
 
-@pytest.mark.parametrize("data", ["mini-imagenet", "tiered-imagenet", "cifar-fs", "folder"])
 @pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
-def test_the_tuned_minibatches_cover_the_whole_task(data, way, shot, batch):
-    method = plan_of(compose({"data": data, "way": way, "shot": shot}))
+def test_one_pass_of_minibatches_covers_the_whole_task(way, shot, batch):
+    task = {"way": way, "shot": shot, "inner.steps": 3}
+    method = plan_of(compose(task | {"inner.batch": "one-pass"}))
     assert (method.loop.batch, method.warnings()) == (batch, [])
-    assert "only 15 of" in plan_of(compose({"data": data, "way": way, "shot": shot, "inner.batch": 5})).warnings()[0]
-    assert compose({"data": data, "method": {"name": "own", "rule": "implicit"}}).inner.batch is None
+    assert "only 15 of" in plan_of(compose(task | {"inner.batch": 5})).warnings()[0]
 
 
 @pytest.mark.parametrize("data", ["tiered-imagenet", "folder"])
 @pytest.mark.parametrize("method", METHODS)
 def test_data_sets_without_their_own_tuning_have_the_defaults_of_mini_imagenet(data, method):
-    borrowed, tuned = (compose({"data": name, "method": method}) for name in (data, "mini-imagenet"))
+    borrowed, tuned = (compose({"data": name, "method": method, "recipe": "short"}) for name in (data, "mini-imagenet"))
     for key in ("steps", "lam", "inner", "outer", "cg", "eval"):
         assert getattr(borrowed, key) == getattr(tuned, key)
 

@@ -1,0 +1,76 @@
+"""The default settings, and those that follow from others."""
+
+import logging
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import pytest
+
+import metasplit
+from metasplit.config.automatic import MOST_STEPS, within_most_epochs
+from metasplit.config.composition import compose
+from metasplit.schema import flatten
+from metasplit.training import forecast
+from tests.composing import settings_of
+
+REAL = "mini-imagenet", "tiered-imagenet", "cifar-fs", "omniglot", "folder"
+PENALISED = "train-train", "train-val", "train-train-implicit", "cross-val"
+
+
+def differing(first, second):
+    first, second = flatten(asdict(first)), flatten(asdict(second))
+    return {key for key in first if first[key] != second[key]}
+
+
+@pytest.mark.parametrize("data", [*REAL, "glyphs"])
+def test_the_penalised_methods_differ_in_the_method_alone(data):
+    first, *others = (compose({"data": data, "method": method}) for method in PENALISED)
+    assert all(key.startswith("method.") for other in others for key in differing(first, other))
+    assert first == compose({"data": data, "recipe": "short" if data == "glyphs" else "paper"})
+    assert first == settings_of(f"data={data}")
+
+
+@pytest.mark.parametrize("data", REAL)
+def test_short_is_paper_on_a_small_budget(data):
+    paper, short = (compose({"data": data, "recipe": recipe, "train_way": 5}) for recipe in ("paper", "short"))
+    assert differing(paper, short) <= {"steps", "eval.every", "eval.val_episodes"}
+    assert short.steps * short.meta_batch <= forecast.SHORT_TASKS
+
+
+def test_a_small_penalty_gets_more_steps_and_a_typed_number_stays():
+    small, usual, large, tiny = (compose({"data": "cifar-fs", "lam": lam}) for lam in (50, 500, 5000, 1e-9))
+    assert (usual.inner.lr, usual.inner.steps, usual.cg.steps, usual.eval.inner_steps) == (0.0016, 3, 2, 10)
+    assert tiny.inner.steps == MOST_STEPS > small.inner.steps > usual.inner.steps >= large.inner.steps
+    assert small.cg.steps > usual.cg.steps >= large.cg.steps
+    typed = settings_of("data=cifar-fs", "lam=50", "inner.steps=2")
+    assert (typed.inner.steps, typed.cg.steps) == (2, small.cg.steps)
+
+
+@pytest.mark.parametrize(("images", "steps", "every"), [(60, 100, 25), (2400, 1000, 250), (10**6, 4000, 1000)])
+def test_a_folder_gets_steps_by_its_size(images, steps, every):
+    settings = compose({"data": "folder"})
+    wanted = replace(settings, most_epochs=None, steps=steps, eval=replace(settings.eval, every=every))
+    assert within_most_epochs(settings, SimpleNamespace(training_images=lambda: images)) == wanted
+
+
+def test_a_folders_budget_gives_way_to_typed_steps(tiny):
+    small = tiny | {"model.filters": 2, "shot": 1, "meta_batch": 8, "compute.chunk": 8}
+    assert compose(small | {"steps": 5000}).most_epochs is None
+    assert metasplit.train(**small | {"steps": "up-to-3"}).results["steps"] == 3
+    del small["steps"]
+    assert metasplit.train(**small).results["steps"] == 100
+
+
+@pytest.mark.parametrize(("seconds", "said"), [(0.001, None), (2.0, "about 2.8 hours")])
+def test_a_long_run_says_so_before_it_validates(tiny, monkeypatch, caplog, seconds, said):
+    class Validating(Exception):
+        pass
+
+    def stop(*_):
+        raise Validating
+
+    monkeypatch.setattr(forecast, "_seconds", lambda work: work() and seconds)
+    monkeypatch.setattr("metasplit.scoring.evaluation.Scorer.__call__", stop)
+    with caplog.at_level(logging.INFO, "metasplit"), pytest.raises(Validating):
+        metasplit.train(**tiny | {"steps": 5000, "compute.workers": 1})  # with 6 validations of 4 episodes, and 8 tests
+    assert (said in caplog.text and "recipe=short" in caplog.text) if said else "will take" not in caplog.text

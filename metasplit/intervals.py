@@ -19,9 +19,14 @@ class Estimate(NamedTuple):
     over_both: float | None
 
     @property
+    def deciding(self) -> float | None:
+        """The interval that covers the most. A difference is shown with it, and judged by it."""
+        return next((one for one in (self.over_both, self.over_seeds, self.over_episodes) if one is not None), None)
+
+    @property
     def excludes_zero(self) -> bool | None:
         """None with one seed, which cannot show how much training varies."""
-        return None if self.over_both is None else abs(self.mean) > self.over_both
+        return None if self.over_seeds is None or self.deciding is None else abs(self.mean) > self.deciding
 
 
 def estimate(scores: np.ndarray) -> Estimate:

@@ -119,6 +119,18 @@ def test_an_export_keeps_an_edited_card_wherever_it_has_moved(run, cli):
     assert metasplit.load_run("elsewhere/name").results["test"] == run.results["test"]
 
 
+def test_an_export_refuses_a_folder_with_a_card_that_it_cannot_read(run, cli):
+    Path("card.json").write_text("mine")
+    assert "already in use" in cli("export", f"run={run.path}", "output=.", fails=True)
+    assert texts() == {"card.json": "mine"}
+
+
+def test_a_report_is_never_written_among_the_pictures(run, tiny, cli):
+    inside = Path(tiny["data.root"], "train/report")
+    assert "never written to" in cli("report", f"runs={run.path}", f"output={inside}", fails=True)
+    assert not inside.exists()
+
+
 def test_an_edited_winner_is_kept():
     best = winner(compose({}))
     best.write(Path())

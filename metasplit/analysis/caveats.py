@@ -1,38 +1,25 @@
 """What a caption must say, since a table is often read without the report's notes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys
 from metasplit.analysis.labels import PRETRAINED
-from metasplit.models.pretrained import SEEN_IMAGENET
 
+LEAK = "‡"
 WITHOUT_EPISODES = ("model.", "data.", "pretrain.", "init_from")  # what also shapes a network that saw no episode
 
 
-class Caveats(NamedTuple):
-    """The names of the scores that are not what they seem."""
+def leak_sentences(reasons: Iterable[str]) -> list[str]:
+    listed = "; ".join(dict.fromkeys(reasons))
+    return [f"{LEAK} The weights may have seen the scored classes: {listed}."] * bool(listed)
 
-    kept: tuple[str, ...] = ()
-    seen: tuple[str, ...] = ()
 
-    @classmethod
-    def of(cls, named: Iterable[tuple[str, Trial]]) -> "Caveats":
-        pairs = list(named)
-        kept = (f"{name} ({count})" for name, trial in pairs if (count := kept_the_start([trial])))
-        seen = (name for name, trial in pairs if SEEN_IMAGENET in str(trial.results["warnings"]))
-        return cls(tuple(dict.fromkeys(kept)), tuple(dict.fromkeys(seen)))
+def kept_sentences(names: Sequence[str]) -> list[str]:
+    return [f"Validation kept the weights from before the first episode for {'; '.join(names)}."] * bool(names)
 
-    def sentences(self) -> list[str]:
-        kept, seen = map("; ".join, self)
-        return [
-            *[f"Validation kept the weights from before the first episode for {kept}."] * bool(kept),
-            *[f"The test classes are not new to the ImageNet weights of {seen}."] * bool(seen),
-        ]
 
-    def in_brief(self) -> list[str]:
-        """For a plot, which has no room for the names."""
-        return Caveats(*(("some runs",) * bool(names) for names in self)).sentences()
+def who_kept_the_start(named: Iterable[tuple[str, Trial]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(f"{name} ({count})" for name, trial in named if (count := kept_the_start([trial]))))
 
 
 def kept_the_start(trials: Iterable[Trial]) -> str | None:

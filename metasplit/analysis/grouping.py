@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from metasplit.analysis.runs import FinishedRun, Score
+from metasplit.analysis.scorings import LEFT_OUT, ScoreKey
 from metasplit.errors import MetasplitError
 from metasplit.intervals import Estimate, estimate, half_width
 
@@ -19,6 +20,7 @@ Keys = dict[str, Any]
 PROTOCOL = (
     *("data.name", "data.fingerprint", "data.n", "way", "shot"),
     *("eval.batch_norm", "eval.seed", "eval.queries", "eval.episodes", "eval.val_way"),
+    *("eval.test_queries", LEFT_OUT),
 )
 TUNABLE = (
     *("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every"),
@@ -39,14 +41,18 @@ class Trial:
     def results(self) -> dict[str, Any]:
         return next(iter(self.runs.values())).results
 
-    def seeds(self, split: str) -> list[int]:
-        return sorted(seed for seed, run in self.runs.items() if split in run.scores)
+    def seeds(self, key: ScoreKey) -> list[int]:
+        return sorted(seed for seed, run in self.runs.items() if key in run.scores)
 
-    def scores(self, split: str, seeds: Iterable[int]) -> list[Score]:
-        return [self.runs[seed].scores[split] for seed in seeds]
+    def scores(self, key: ScoreKey, seeds: Iterable[int]) -> list[Score]:
+        return [self.runs[seed].scores[key] for seed in seeds]
 
-    def estimate(self, split: str) -> Estimate | None:
-        scores = self.scores(split, self.seeds(split))
+    def leaks(self, key: ScoreKey) -> tuple[str, ...]:
+        """Why the weights of any seed may have seen the classes of this score."""
+        return tuple(dict.fromkeys(reason for score in self.scores(key, self.seeds(key)) for reason in score.leaks))
+
+    def estimate(self, key: ScoreKey) -> Estimate | None:
+        scores = self.scores(key, self.seeds(key))
         if not scores:
             return None
         if (episodes := episodes_of(scores)) is not None:
@@ -146,8 +152,8 @@ def _trial(replicates: list[FinishedRun]) -> Trial:
     return Trial(trial_key(replicates[0]), runs)
 
 
-def _completeness(run: FinishedRun) -> tuple[bool, bool]:
-    return "test" in run.scores, run.scores["val"].episodes is not None
+def _completeness(run: FinishedRun) -> tuple[bool, bool, int]:
+    return "test" in run.scores, run.scores["val"].episodes is not None, len(run.scores)
 
 
 def _fixed(trial: Trial, by: Collection[str]) -> Keys:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from metasplit.analysis.grouping import Keys, Row, differing_keys, group, tasks_seen
+from metasplit.analysis.scorings import LEFT_OUT, TRANSDUCTIVE
+from metasplit.analysis.tables import shown
 
 IN_THE_NAME = ("method.name", "n1", "n2")
 SPLIT = "n1/n2"
@@ -13,18 +15,22 @@ TRIED_FIRST = (SPLIT, PRETRAINED, "train_tasks", "model.name")
 WHERE_ABSENT = {PRETRAINED: 0, "train_queries": 1}
 
 
-def title(rows: list[Row]) -> str:
+def title(rows: list[Row], score: str = "test") -> str:
     run = rows[0].fixed
-    scored = f"{task(run)}, {run['eval.batch_norm']}, accuracy in %" if "way" in run else f"loss at {task(run)}"
+    scored = f"{task(run)}, {batch_norm(run, score)}, accuracy in %" if "way" in run else f"loss at {task(run)}"
     scored += f", {run['eval.val_way']}-way validation" if run["eval.val_way"] else ""
-    episodes = (
-        f"{run['eval.episodes']} test episodes (eval.seed={run['eval.seed']}, eval.queries={run['eval.queries']})"
-    )
+    keys = ", ".join(f"{key}={run[key]}" for key in ("eval.seed", "eval.queries", "eval.test_queries") if key in run)
+    episodes = f"{run['eval.episodes']} test episodes ({keys})"
     return f"{data_name(rows[0])}, {scored}; {episodes}; data {run['data.fingerprint']}"
 
 
+def batch_norm(settings: Keys, score: str) -> str:
+    return "transductive" if score == TRANSDUCTIVE else settings["eval.batch_norm"]
+
+
 def data_name(row: Row) -> str:
-    return row.fixed["data.name"] + " (non-standard)" * (row.chosen.results["data_details"].get("standard") is False)
+    name = row.fixed["data.name"] + " (non-standard)" * (row.chosen.results["data_details"].get("standard") is False)
+    return f"{name} ({row.fixed[LEFT_OUT]})" if LEFT_OUT in row.fixed else name
 
 
 def task(settings: Keys) -> str:
@@ -49,10 +55,6 @@ def method_name(settings: Keys) -> str:
 
 def arm(settings: Keys) -> str:
     return " ".join(filter(None, [method_name(settings), _split(settings)]))
-
-
-def shown(value: Any) -> str:
-    return "null" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def labels(rows: list[Row]) -> dict[Row, str]:

@@ -1,12 +1,16 @@
 """What a report's tables leave out, or should be read with."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from metasplit.analysis.caveats import kept_the_start
 from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
 from metasplit.analysis.grouping import Row, contest
 from metasplit.analysis.labels import labels, title
+from metasplit.analysis.scorings import LEFT_OUT
 from metasplit.analysis.studies import Group, Study
+
+LISTED_CLASSES = 10
 
 
 def notes(study: Study) -> Iterator[str]:
@@ -27,6 +31,16 @@ def notes(study: Study) -> Iterator[str]:
         )
     for run in runs:
         yield from (f"warning: {run.path.name}: {warning}" for warning in run.results["warnings"])
+        yield from _left_out(run.path.name, run.results)
+        for evaluation in run.evaluations.values():
+            yield from _left_out(f"an evaluation of {run.path.name}", evaluation)
+
+
+def _left_out(who: str, record: dict[str, Any]) -> Iterator[str]:
+    for split, names in (record.get(LEFT_OUT) or {}).items():
+        if names:
+            listed = ", ".join(names[:LISTED_CLASSES]) + ", ..." * (len(names) > LISTED_CLASSES)
+            yield f"left out: {who}: the weights had seen {len(names)} of the {split} classes ({listed})"
 
 
 def _remarks(row: Row, is_alone: bool) -> Iterator[tuple[str, str]]:
@@ -49,7 +63,7 @@ def _remarks(row: Row, is_alone: bool) -> Iterator[tuple[str, str]]:
 def _compared_with_none(group: Group) -> set[Row]:
     methods = (row for row in group.rows if row.fixed["steps"] or row.fixed["method.name"] == "baseline")
     scored = {row for row in methods if row.chosen.seeds("test")}
-    return scored - {row for one in group.comparisons for row in (one.first, one.second)} if len(scored) > 1 else set()
+    return scored - {row for one in group.compared_on("test") for row in one.rows} if len(scored) > 1 else set()
 
 
 def _missing(rows: list[Row], methods: set[str]) -> Iterator[str]:

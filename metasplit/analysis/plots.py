@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from metasplit.analysis.caveats import LEAK, kept_sentences, leak_sentences
 from metasplit.analysis.curves import Chart
 from metasplit.analysis.grids import Cell, Grid, intervals
 
@@ -53,14 +54,18 @@ def render(content: Chart | Grid, formats: Sequence[str]) -> dict[str, bytes]:
 
 def draw(content: Chart | Grid) -> Figure:
     if isinstance(content, Chart):
-        names, height = [*map(str, content.curves), *map(str, content.levels)], 3.0
-        cells = content.cells()
+        drawn = [(name, list(points.values())) for name, points in content.curves.items()]
+        drawn += [(name, [cell]) for name, cell in content.levels.items()]
+        names = [str(name) + f" {LEAK}" * any(cell.leaks for cell in own) for name, own in drawn]
+        cells, height = content.cells(), 3.0
     else:
         names, cells = content.columns, list(content.cells.values())
         tallest = max(len(_wrapped(row, ROW_NAME).splitlines()) for row in content.rows)
         height = 1.0 + len(content.rows) * max(0.3, 0.1 * len(names), 0.14 * tallest + 0.02)
     across = max(1, min(len(names), 95 // (8 + max(map(len, names)))))
-    title = [_wrapped(content.subject, 85), intervals(cells, "hollow is"), *content.caveats.in_brief()]
+    caveats = kept_sentences(["some runs"] * bool(content.kept))  # there is no room for the names
+    caveats += leak_sentences(reason for cell in cells for reason in cell.leaks)
+    title = [_wrapped(line, 85) for line in (content.subject, intervals(cells, "hollow is"), *caveats)]
     lines = sum(len(_wrapped(name, 85).splitlines()) for name in names) / across + "\n".join(title).count("\n") - 1
     figure = Figure(figsize=(WIDTH, height + 0.16 * lines), layout="constrained")
     axes = figure.subplots()
@@ -118,6 +123,8 @@ def _draw_grid(axes: Axes, grid: Grid) -> list[Any]:
         style |= {"linestyle": "none", "markersize": 4}
         handles.append(axes.errorbar(means, list(own), xerr=spreads, capsize=2, linewidth=0.8, **style))
         _hollow(axes, [(cell.mean, y) for y, cell in own.items() if mixed and cell.seeds == 1], style)
+        for point in [(cell.mean + (cell.spread or 0), y) for y, cell in own.items() if cell.leaks]:
+            axes.annotate(LEAK, point, (3, 0), textcoords="offset points", va="center", annotation_clip=False)
     for y in range(0, len(rows), 2):
         axes.axhspan(y - 0.5, y + 0.5, color="0.96", linewidth=0, zorder=0)
     if grid.is_difference:

@@ -1,6 +1,8 @@
-"""Published test accuracies of Conv-4, with transductive batch norm and one query a class."""
+"""Published test accuracies of Conv-4. A transductive batch of theirs has one query of each class."""
 
 from typing import Any
+
+from metasplit.analysis.scorings import TRANSDUCTIVE, ScoreKey, Scoring
 
 # (data, way, shot): Bai et al. 2021, Table 1. Its tieredImageNet train-train row is from Zhou et al. 2019, Table 2.
 TRAIN_TRAIN = {
@@ -28,22 +30,39 @@ TRAIN_VAL = {
     ("tiered-imagenet", 10, 1, 1): "29.18 ± 0.57",
     ("tiered-imagenet", 10, 5, 3): "43.15 ± 0.72",
 }
+# (data, way, shot): Zhou et al. 2019, Tables 1 and 2. Their statistics take in one query beside the support.
+INDUCTIVE_TRAIN_TRAIN = {
+    ("mini-imagenet", 5, 1): "48.51",
+    ("mini-imagenet", 5, 5): "64.15",
+    ("mini-imagenet", 20, 1): "20.50",
+    ("mini-imagenet", 20, 5): "33.61",
+    ("tiered-imagenet", 5, 1): "50.14",
+    ("tiered-imagenet", 5, 5): "68.30",
+    ("tiered-imagenet", 10, 1): "33.68",
+    ("tiered-imagenet", 10, 5): "51.84",
+}
 OURS = "data.augment", "model.feature_length"
 
 
-def published(results: dict[str, Any]) -> str:
-    """The figure for a run's method and task, or "" if its protocol is not the papers'.
+def published(results: dict[str, Any], key: ScoreKey) -> str:
+    """The figure for a run's method and the task and batch norm of this score, or "" if its protocol is not a paper's.
 
     It names what `recipe=paper` adds to their network and data, where the run has that.
     """
-    figure, added = _figure(results), [key for key in OURS if results["identity"].get(key)]
-    return f"{figure} (ours adds {' and '.join(added)})" if figure and added else figure
+    run = results["identity"] | {"eval.batch_norm": "transductive" if key == TRANSDUCTIVE else results["batch_norm"]}
+    if isinstance(key, Scoring):
+        departs = any(not change.startswith("eval.test_queries=") for change in key.changes.split())
+        if departs or (key.data, key.split) != (run["data.name"], "test"):
+            return ""
+        run |= {"way": key.way, "shot": key.shot, "eval.batch_norm": key.batch_norm}
+    figure = _figure(run) if results["data_details"].get("standard") else ""
+    added = " and ".join(name for name in OURS if run.get(name))
+    remarks = ["Zhou et al."] * (run["eval.batch_norm"] == "inductive") + [f"ours adds {added}"] * bool(added)
+    return f"{figure} ({'; '.join(remarks)})" if figure and remarks else figure
 
 
-def _figure(results: dict[str, Any]) -> str:
-    run = results["identity"]
-    protocol = run["eval.batch_norm"], run["eval.queries"], run["model.name"], run.get("model.filters")
-    if protocol != ("transductive", 1, "conv4", 32) or not results["data_details"].get("standard") or not run["steps"]:
+def _figure(run: dict[str, Any]) -> str:
+    if (run["eval.queries"], run["model.name"], run.get("model.filters")) != (1, "conv4", 32) or not run["steps"]:
         return ""
     if run["train_tasks"] or run["init_from"] or run.get("pretrain.epochs"):
         return ""
@@ -52,8 +71,9 @@ def _figure(results: dict[str, Any]) -> str:
         return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]
+    is_inductive = run["eval.batch_norm"] == "inductive"
     if method == ("train-train", "envelope", "whole", "all"):
-        return TRAIN_TRAIN.get(task, "")
-    if method == ("train-val", "implicit", "holdout", "all") and run["train_shot"] == run["shot"]:
+        return (INDUCTIVE_TRAIN_TRAIN if is_inductive else TRAIN_TRAIN).get(task, "")
+    if method == ("train-val", "implicit", "holdout", "all") and run["train_shot"] == run["shot"] and not is_inductive:
         return TRAIN_VAL.get((*task, run["n1"] // run["train_way"]), "")
     return ""

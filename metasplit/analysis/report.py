@@ -8,19 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from metasplit.analysis.curves import AXES, Chart, charts
-from metasplit.analysis.details import LEGEND, detailed_tables, difference_records, further_records, score_records
+from metasplit.analysis.details import (
+    LEGEND,
+    detailed_tables,
+    difference_records,
+    further_difference_records,
+    further_records,
+    score_records,
+)
 from metasplit.analysis.grids import Grid
 from metasplit.analysis.latex import latex_document
 from metasplit.analysis.notes import notes
 from metasplit.analysis.paper import pages
 from metasplit.analysis.runs import collect
+from metasplit.analysis.scorings import TESTS
 from metasplit.analysis.split_effect import split_effect
 from metasplit.analysis.studies import Group, Study, find_studies
 from metasplit.analysis.tables import Table, markdown_text
 from metasplit.analysis.winners import winner
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.files import csv_text
+from metasplit.files import csv_text, refuse_inside
 from metasplit.outputs import RECORD, write_output_folder
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import build
@@ -64,6 +72,8 @@ class Report:
         if not set(formats) <= set(FORMATS):
             raise MetasplitError(f"formats can hold {', '.join(FORMATS)}, not {', '.join(formats)}.")
         folder = Path(output).expanduser()
+        for root in self._data_roots():
+            refuse_inside("output", folder, root)
         remarks = [LEGEND, *(f"- {markdown_text(problem)}" for problem in self.problems)]
         texts = {
             "report.md": "\n\n".join([*(table.markdown() for table in self.tables()), *remarks]) + "\n",
@@ -71,6 +81,7 @@ class Report:
             "report.csv": _csv(self.records()),
             "differences.csv": _csv(self._records(difference_records)),
             "evaluations.csv": _csv(self._records(further_records)),
+            "evaluation_differences.csv": _csv(self._records(further_difference_records)),
             **{f"{name}.tex": latex_document([grid.table()], [], name) for name, grid in self.grids.items()},
         }
         texts |= {one.path: one.text for one in map(winner, self._chosen_settings())}
@@ -101,6 +112,14 @@ class Report:
             f"{name}.{suffix}": file for name, one in drawn.items() for suffix, file in render(one, formats).items()
         }
 
+    def _data_roots(self) -> Iterator[str]:
+        """A folder of plots there would be read as a class."""
+        for row in (row for study in self.studies for group in study.groups for row in group.rows):
+            folder = RunFolder(next(iter(row.chosen.runs.values())).path)
+            with contextlib.suppress(MetasplitError, KeyError, TypeError):
+                if root := folder.read(folder.description)["settings"]["data"]["root"]:
+                    yield root
+
     def _chosen_settings(self) -> Iterator[Settings]:
         """`results.json` alone does not say where the data is, so a run needs its `run.json` for this."""
         for row in (row for study in self.studies for group in study.groups for row in group.rows):
@@ -121,14 +140,16 @@ def make_report(root: Path, by: Collection[str] = (), studies: bool | None = Non
         if key not in known:
             raise MetasplitError(f"by has {key}, which is not a setting of these runs. They have: {', '.join(known)}.")
     found = find_studies(root, runs, by, studies)
-    paged = [(study.name, pages(study)) for study in found]
-    grids, lines = {"split_effect": split_effect(paged)}, {}
-    for study, (_, own) in zip(found, paged, strict=True):
-        prefix = f"{study.name}/" * bool(study.name)
-        for number, page in enumerate(own, 1):
-            grids |= {f"{prefix}scores{number}": page.scores(), f"{prefix}differences{number}": page.differences()}
-        further = (grid for page in own for grid in page.further())
-        grids |= {f"{prefix}evaluations{number}": grid for number, grid in enumerate(further, 1)}
+    paged = {score: [(study.name, pages(study, score)) for study in found] for score in TESTS}
+    grids, lines = {f"split_effect{score.removeprefix('test')}": split_effect(paged[score]) for score in TESTS}, {}
+    for index, study in enumerate(found):
+        prefix, own = f"{study.name}/" * bool(study.name), {score: paged[score][index][1] for score in TESTS}
+        for number, same in enumerate(zip(*own.values(), strict=True), 1):
+            for page in same:
+                suffix = f"{number}{page.score.removeprefix('test')}"
+                grids |= {f"{prefix}scores{suffix}": page.scores(), f"{prefix}differences{suffix}": page.differences()}
+        for number, (scores, differences) in enumerate((pair for page in own["test"] for pair in page.further()), 1):
+            grids |= {f"{prefix}evaluations{number}": scores, f"{prefix}evaluation_differences{number}": differences}
         for number, group in enumerate(study.groups, 1):
             for name, chart in charts(group.rows):
                 lines[f"{prefix}table{number}_{name}"] = chart

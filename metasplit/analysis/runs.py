@@ -9,18 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metasplit.analysis.scorings import LEFT_OUT, ScoreKey, Scoring, left_out, score_names, scoring_of
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
 from metasplit.runs.checkpoint import FROM_THE_LAST
 from metasplit.runs.folder import RunFolder, folders_under
-
-
-class Evaluation(NamedTuple):
-    """A file that `evaluate` wrote."""
-
-    split: str
-    content: dict[str, Any]
-    scores: np.ndarray
+from metasplit.runs.lineage import possible_leaks
 
 
 class Score(NamedTuple):
@@ -30,19 +24,26 @@ class Score(NamedTuple):
     ci95: float | None
     episodes: np.ndarray | None
     """None where only `results.json` was kept."""
+    fingerprint: str
+    """Of its episodes."""
+    leaks: tuple[str, ...]
+    """Why the weights may have seen its classes."""
 
 
 @dataclass(frozen=True)
 class FinishedRun:
     path: Path
     results: dict[str, Any]
-    scores: dict[str, Score]
-    """For "val" and perhaps "test"."""
-    evaluations: list[Evaluation]
+    scores: dict[ScoreKey, Score]
+    """For "val", and any of "test", "test_transductive" and those from `evaluate`."""
+    evaluations: dict[Scoring, dict[str, Any]]
+    """The record of each score from `evaluate`."""
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         run = self.results["identity"]
+        if lacking := left_out(self.results, "val", "test"):
+            run = run | {LEFT_OUT: lacking}
         if "way" in run:  # a model without batch statistics is inductive, whatever was asked for
             return run | {"eval.batch_norm": self.results["batch_norm"]}
         # A linear run records its task size only as the sizes of the split.
@@ -69,7 +70,7 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
                 finished.append(_load(RunFolder(folder), problems))
             except MetasplitError as error:
                 problems.append(f"unreadable: {error}")
-            except (KeyError, TypeError, ValueError) as error:
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
                 problems.append(f"unreadable: {name} has incomplete or edited results ({error})")
         elif "error.txt" in files:
             failed_runs.append(Failure(str(name), _cause(folder / "error.txt")))
@@ -92,34 +93,45 @@ def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:
 
 def _load(folder: RunFolder, problems: list[str]) -> FinishedRun:
     results = folder.read(folder.results)
-    splits = ["val", "test"] if results["test"] else ["val"]
+    names, leaks = ["val", *score_names(results, "test")], tuple(possible_leaks(results))
     episodes = {}
     if folder.episodes.exists():
         try:
             stored = folder.read(folder.episodes)
-            episodes = {split: _scores(results[split], stored[split]) for split in splits}
+            episodes = {name: _scores(results[name], stored[name]) for name in names}
         except MetasplitError as error:
             problems.append(f"unreadable: {error}")
         except (KeyError, TypeError):
             problems.append(f"unreadable: {folder.episodes} lacks the episodes of its scores. {FROM_THE_LAST}")
-    scores = {}
-    for split in splits:
-        summary = results[split]
-        mean, ci95, unit = ("loss", "loss_ci95", 1) if summary["accuracy"] is None else ("accuracy", "ci95", 100)
-        scores[split] = Score(unit * float(summary[mean]), summary[ci95] and unit * summary[ci95], episodes.get(split))
-    return FinishedRun(folder.path, results, scores, list(_evaluations(folder.path, results["best_step"], problems)))
+    scores: dict[ScoreKey, Score] = {name: _score(results[name], episodes.get(name), leaks) for name in names}
+    evaluations = {}
+    for scoring, score, content in _evaluations(folder.path, results, problems):
+        scores[scoring], evaluations[scoring] = score, content
+    return FinishedRun(folder.path, results, scores, evaluations)
 
 
-def _evaluations(folder: Path, best_step: int, problems: list[str]) -> Iterator[Evaluation]:
+def _evaluations(
+    folder: Path, results: dict[str, Any], problems: list[str]
+) -> Iterator[tuple[Scoring, Score, dict[str, Any]]]:
     """Those of the run's final weights. One made while it was unfinished may be of others."""
     for path in sorted((folder / "evaluations").glob("[!.]*.json")):
         try:
             content = read_versioned_json(path, RUN_FORMAT_VERSION)
             split = next(split for split in ("val", "test", "all") if split in content)
-            if "unfinished_at" not in content["protocol"] and content["best_step"] == best_step:
-                yield Evaluation(split, content, _scores(content[split], content["per_episode"]))
-        except (MetasplitError, KeyError, TypeError, ValueError, StopIteration):
+            if "unfinished_at" in content["protocol"] or content["best_step"] != results["best_step"]:
+                continue
+            leaks = tuple(dict.fromkeys(possible_leaks(results) + possible_leaks(content)))
+            for name in score_names(content, split):
+                episodes = _scores(content[name], content["per_episode" + name.removeprefix(split)])
+                yield scoring_of(content, name, results), _score(content[name], episodes, leaks), content
+        except (MetasplitError, AttributeError, KeyError, TypeError, ValueError, StopIteration):
             problems.append(f"unreadable: {path} is not what `evaluate` writes")
+
+
+def _score(summary: dict[str, Any], episodes: np.ndarray | None, leaks: tuple[str, ...]) -> Score:
+    mean, ci95, unit = ("loss", "loss_ci95", 1) if summary["accuracy"] is None else ("accuracy", "ci95", 100)
+    spread = summary[ci95] and unit * summary[ci95]
+    return Score(unit * float(summary[mean]), spread, episodes, summary["fingerprint"], leaks)
 
 
 def _scores(summary: dict[str, Any], episodes: dict[str, list[float]]) -> np.ndarray:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from metasplit.analysis.caveats import Caveats, also_differ
+from metasplit.analysis.caveats import also_differ, who_kept_the_start
 from metasplit.analysis.comparisons import Comparison, has_split, shared_seeds
-from metasplit.analysis.grids import Grid
+from metasplit.analysis.grids import Grid, difference_cell
 from metasplit.analysis.grouping import TUNABLE, Row, differing_keys, group
-from metasplit.analysis.labels import PRETRAINED, training
-from metasplit.analysis.paper import OF_THE_SPLIT, Page, cell_of, dagger, with_the_task
+from metasplit.analysis.labels import PRETRAINED, batch_norm, training
+from metasplit.analysis.paper import OF_THE_SPLIT, Page, with_the_task
 
 WITHOUT_A_SPLIT = ["train-train", "train-train-implicit"]
 LENGTH = "model.feature_length"
@@ -25,7 +25,8 @@ class Effect(NamedTuple):
 
     @property
     def conditions(self) -> tuple[str, ...]:
-        return self.data, self.task, *training(self.comparison.first.fixed)
+        run = self.comparison.first.fixed
+        return self.data, self.task, batch_norm(run, str(self.comparison.key)) * ("way" in run), *training(run)
 
 
 def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
@@ -45,19 +46,19 @@ def split_effect(studies: Sequence[tuple[str, list[Page]]]) -> Grid:
         name = (": ".join(filter(None, [study * several, what])) or f"{data}, {task}") + " (tuned apart)" * bool(own)
         tuned += own
         for *_, one in same:
-            cells[name, f"train-val - {one.second.fixed['method.name']}"] = cell_of(one)
+            cells[name, f"train-val - {one.second.fixed['method.name']}"] = difference_cell(one)
             names |= {row: f"{row.fixed['method.name']} in {name}" for row in one.rows}
     stated = ", ".join(dict.fromkeys([*usual[:2], *(value for value in usual if value in varied)]))
-    subject = "the gain from the split" + f" ({stated} unless shown)" * bool(stated)
+    modes = {one.conditions[2] for one in found}
+    subject = ", ".join(filter(None, ["the gain from the split", *modes - varied]))
+    subject += f" ({stated} unless shown)" * bool(stated)
     apart = f"Arms that were tuned apart also differ in {', '.join(dict.fromkeys(tuned))}. " * bool(tuned)
     splits = [one.comparison.first for one in found]
-    given = (*with_the_task(splits), *OF_THE_SPLIT, *IN_THE_NAMES)
-    remarks = (dagger([one.comparison for one in found]) + apart + also_differ("Rows", [splits], given)).strip()
-    caveats = Caveats.of((name, row.chosen) for row, name in names.items())
+    given = (*with_the_task(splits), *OF_THE_SPLIT, *IN_THE_NAMES, "eval.batch_norm")
+    remarks = (apart + also_differ("Rows", [splits], given)).strip()
+    kept = who_kept_the_start((name, row.chosen) for row, name in names.items())
     columns = sorted({column for _, column in cells})
-    return Grid(
-        f"paired difference in test {quantity}", subject, "", cells, columns, remarks, caveats, is_difference=True
-    )
+    return Grid(f"paired difference in test {quantity}", subject, "", cells, columns, remarks, kept, is_difference=True)
 
 
 def _usual(conditions: Iterable[tuple[str, ...]]) -> list[str]:
@@ -78,7 +79,7 @@ def _without_repeats(found: list[Effect]) -> list[Effect]:
     for same in repeats:
         taken: set[int] = set()
         for one in sorted(same, key=lambda one: -one.comparison.seeds):
-            seeds = shared_seeds(*one.comparison.rows)
+            seeds = shared_seeds(*one.comparison.rows, one.comparison.key)
             if not seeds & taken:
                 kept.add(id(one))
                 taken |= seeds

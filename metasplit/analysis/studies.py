@@ -7,6 +7,7 @@ from pathlib import Path
 from metasplit.analysis.comparisons import Comparison, compare
 from metasplit.analysis.grouping import Row, group, protocol_of, tabulate, trial_key
 from metasplit.analysis.runs import FinishedRun
+from metasplit.analysis.scorings import ScoreKey
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class Group:
 
     rows: list[Row]
     comparisons: list[Comparison]
+
+    def compared_on(self, key: ScoreKey) -> list[Comparison]:
+        return [one for one in self.comparisons if one.key == key]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tabulate import tabulate
 
@@ -27,6 +28,10 @@ class Table:
         """The cells are formatted already, so `tabulate` must not read them as numbers."""
         header, *rows = ([escape(cell) for cell in line] for line in (self.header, *self.rows))
         return tabulate(rows, header, style, disable_numparse=True)
+
+
+def shown(value: Any) -> str:
+    return "null" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def markdown_text(text: str) -> str:

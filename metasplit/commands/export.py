@@ -1,7 +1,8 @@
 """usage: metasplit export run=RUN_DIR output=DIR
 
 Writes a finished run's best weights as a plain state dict, which loads without metasplit, and a card with its command,
-data and scores. DIR must be new or empty. It then serves as `run=` in `predict` and `evaluate`."""
+data and scores. DIR must be new, empty, or an export of the same run, whose edited files are kept as backups. It then
+serves as `run=` in `predict` and `evaluate`."""
 
 from collections.abc import Sequence
 

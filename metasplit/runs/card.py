@@ -9,6 +9,7 @@ from metasplit.config.composition import DEFAULT_RECIPE, GROUPS, departures, opt
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS
 from metasplit.runs.card_code import conv4_code
+from metasplit.runs.lineage import possible_leaks
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
 from metasplit.schema import as_typed, roles
 
@@ -17,6 +18,7 @@ IMAGENET = (
     "only non-commercial research and education. Keep to them when you use the weights."
 )
 ADAPTATION = "inner.optimizer", "inner.lr", "eval.inner_steps", "lam"
+WHERE_ABSENT = {"eval.test_queries": 1}
 OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
 
 
@@ -27,6 +29,7 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
     kind = "Pre-trained" if settings.pretrain.epochs and not card["best_step"] else f"`{card['method']}`"
     of_some_scores = [one for scored in card["evaluations"] for one in scored.get("warnings", [])]
     numbered = [one for one in dict.fromkeys(of_some_scores) if one not in card["warnings"]]
+    leaks = dict.fromkeys(reason for scored in (card, *card["evaluations"]) for reason in possible_leaks(scored))
     parts = [
         f"# {name}",
         f"{kind} weights from metasplit {card['versions']['metasplit']}, made by",
@@ -38,6 +41,7 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
         + " These are not the standard classes, images or size." * (details.get("standard") is False),
         "## Scores",
         _scores(card, numbered),
+        *[f"‡ The weights may have seen the scored classes: {'; '.join(leaks)}."] * bool(leaks),
         *(f"Warning {number}: {warning}" for number, warning in enumerate(numbered, 1)),
         *(f"Warning: {warning}" for warning in card["warnings"]),
         "## Loading",
@@ -73,18 +77,28 @@ def _scores(card: dict[str, Any], numbered: list[str]) -> str:
     own = [card | {"split": split} for split in ("val", "test") if card[split]]
     rows = []
     for one in own + card["evaluations"]:
-        scores, protocol = one[one["split"]], one.get("protocol", {})
-        way = one["way"] if protocol or one["split"] == "test" else card["identity"].get("eval.val_way") or one["way"]
-        changes = {key: value for key, value in protocol.items() if value != (card["identity"] | card).get(key, value)}
+        split, protocol = one["split"], one.get("protocol", {})
+        way = one["way"] if protocol or split == "test" else card["identity"].get("eval.val_way") or one["way"]
+        used, usual = protocol and WHERE_ABSENT | protocol, WHERE_ABSENT | card["identity"] | card
+        changes = {key: value for key, value in used.items() if value != usual.get(key, value)}
         shown = ("way", "shot", "eval.batch_norm", "eval.episodes", "eval.val_way", "eval.test")
         others = [f"`{key}={as_typed(value)}`" for key, value in changes.items() if key not in shown]
         others += [f"**warning {k}**" for k, warning in enumerate(numbered, 1) if warning in one.get("warnings", [])]
-        figure = f"loss {scores['loss']:.4g}" if scores["accuracy"] is None else f"{100 * scores['accuracy']:.2f}"
-        figure += f" ± {100 * scores['ci95']:.2f}" if scores["ci95"] else ""
-        task = one["data"], one["split"], way, one["shot"], one["batch_norm"], scores["episodes"]
-        rows.append([*("" if cell is None else str(cell) for cell in task), figure, " ".join(others)])
+        if left_out := (one.get("left_out_classes") or {}).get(split):
+            others.append(f"{len(left_out)} seen classes left out")
+        both = {"transductive": one.get(f"{split}_transductive"), one["batch_norm"]: one[split]}
+        for batch_norm, scores in both.items():
+            if scores:
+                figure = _figure(scores) + "‡" * bool(possible_leaks(card) or possible_leaks(one))
+                task = one["data"], split, way, one["shot"], batch_norm, scores["episodes"]
+                rows.append([*("" if cell is None else str(cell) for cell in task), figure, " ".join(others)])
     header = ["data", "classes", "way", "shot", "batch norm", "episodes", "accuracy in %, 95% interval", "with"]
     return tabulate(sorted(rows), header, "github", disable_numparse=True)
+
+
+def _figure(scores: dict[str, Any]) -> str:
+    figure = f"loss {scores['loss']:.4g}" if scores["accuracy"] is None else f"{100 * scores['accuracy']:.2f}"
+    return figure + (f" ± {100 * scores['ci95']:.2f}" if scores["ci95"] else "")
 
 
 def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:

@@ -14,15 +14,14 @@ from metasplit.runs.card import card_text
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.shipped import CARD
 
-SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings")
+SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings", "left_out_classes")
 
 
 def export_run(run: RunFolder, output: Path) -> None:
     """The same run may be exported over its own export. What was edited there is kept as a backup."""
     best, results, target = run.load_best("run"), run.read(run.results), RunFolder(output)
     refuse_inside("output", output, best.settings.data.root)
-    is_own = target.is_export and not target.is_shipped and target.record()["identity"] == results["identity"]
-    if output.exists() and not is_own and (not output.is_dir() or any(output.iterdir())):
+    if output.exists() and not _is_export_of(results, target) and (not output.is_dir() or any(output.iterdir())):
         raise MetasplitError(f"output={output} is already in use. Name a new or an empty folder.")
     settings = _without_paths(best.settings)
     card = results | {
@@ -41,6 +40,13 @@ def export_run(run: RunFolder, output: Path) -> None:
         write_output(output / name, content)
 
 
+def _is_export_of(results: dict[str, Any], folder: RunFolder) -> bool:
+    try:
+        return folder.is_export and not folder.is_shipped and folder.record()["identity"] == results["identity"]
+    except MetasplitError:  # a card that cannot be read may be anyone's
+        return False
+
+
 def _without_paths(settings: Settings) -> Settings:
     """An export travels, and should not tell how its author's disk is laid out."""
     data = replace(settings.data, root=None, lists=None, cache=DataSettings().cache)
@@ -50,4 +56,8 @@ def _without_paths(settings: Settings) -> Settings:
 
 def _evaluations(run: RunFolder) -> list[dict[str, Any]]:
     stored = [run.read(path) for path in sorted(run.evaluations.glob("*.json"))]
-    return [{key: one[key] for key in (*SCORED, one["split"])} for one in stored if one.get("finished", True)]
+    return [
+        {key: value for key, value in one.items() if key in SCORED or key.partition("_")[0] == one["split"]}
+        for one in stored
+        if one.get("finished", True)
+    ]

@@ -90,7 +90,7 @@ def test_a_table_alone_has_its_label_its_backbone_and_the_imagenet_warning(fake,
     fake(0.5, 0.5, {"warnings": overlap_warnings(model, "cifar-fs")}, model__args__model_name="resnet18")
     report()
     text = Path("runs/report/scores1.tex").read_text(encoding="ascii")
-    assert all(part in text for part in (r"\label{tab:scores1}", "resnet18", "not new to the ImageNet weights"))
+    assert all(part in text for part in (r"\label{tab:scores1}", "resnet18", "pretrained on ImageNet"))
 
 
 def test_a_caption_names_what_else_changes_from_column_to_column(arms):
@@ -188,7 +188,7 @@ def test_studies_in_subfolders_get_tables_and_plots_of_their_own(arms, fake, rep
         ["1", "70.00 ± 24.84"],
     ]
     assert [line[0] for line in lines("pool/scores1")[1:]] == ["2 tasks", "4 tasks", "every task new"]
-    assert ["train-val: pre-trained for 10 epochs - from scratch", "+10.00 ± 0.00†"] in lines(
+    assert ["train-val: pre-trained for 10 epochs - from scratch", "+10.00 ± 0.09†"] in lines(
         "pretraining/differences1"
     )
     effect = lines("split_effect")
@@ -294,7 +294,7 @@ def test_scores_from_evaluate_keep_their_runs_caveats(tiny):
     run = metasplit.train(**tiny | {"steps": 1})
     metasplit.evaluate(run, shot=1)
     (run.path / "results.json").write_text(json.dumps(run.results | {"warnings": [SEEN_IMAGENET]}))
-    assert "not new to the ImageNet weights" in metasplit.report().grids["evaluations1"].table().title
+    assert "pretrained on ImageNet" in metasplit.report().grids["evaluations1"].table().title
 
 
 def test_one_seeds_loss_over_training_has_its_interval():

@@ -31,7 +31,7 @@ def test_differences_are_paired_and_one_seed_gets_no_verdict(fake, report):
     (row,) = records("differences.csv")
     assert (row["first"], row["seeds"], row["verdict"]) == ("'=a_b 9/9", "3", "first is better")
     assert (float(row["mean"]), float(row["over_seeds"])) == pytest.approx((11, 4.3027 / 3**0.5), rel=1e-4)
-    assert f"± {float(row['over_both']):.2f}" in report().split("over both")[1]
+    assert f"+11.00 ± {float(row['over_both']):.2f}" in report()
     assert all(r"=a\_b" in Path("runs/report", name).read_text() for name in ("report.md", "report.tex"))
 
 

@@ -38,8 +38,7 @@ def inner_loop_for(lam: float, feature_length: float, train_way: int) -> dict[st
     """What the `FOLLOWERS` come to. The steps grow with the root of the inner problem's condition number."""
     rate = float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
     root = math.sqrt(1 + 1 / max(rate * lam, 1e-9))
-    steps = min(math.ceil(2 * root - 1e-9), MOST_STEPS)
-    solver_steps = min(math.ceil(1.3 * root), MOST_STEPS)
+    steps, solver_steps = (min(math.ceil(root) + extra, MOST_STEPS) for extra in (1, 0))
     return dict(zip(FOLLOWERS, (rate, steps, solver_steps, max(10, steps)), strict=True))
 
 

@@ -1,14 +1,11 @@
 """Conjugate gradient for many systems at once, and the curvature products that it is given."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from metasplit.meta.task import Objective
-
-Product = Callable[[Tensor], Tensor]
+from metasplit.meta.task import Objective, Product
 
 
 class Solution(NamedTuple):
@@ -46,6 +43,8 @@ def conjugate_gradient(product: Product, target: Tensor, steps: int) -> Solution
 
 def hessian_product(objective: Objective, weights: Tensor) -> Product:
     """v ↦ Hv. The gradient's graph is built once and serves every product."""
+    if fused := objective.fused_hessian(weights):
+        return fused
     weights = weights.detach().requires_grad_()
     (gradient,) = torch.autograd.grad(objective.loss(weights).sum(), weights, create_graph=True)
     return lambda vector: _pull_back(gradient, weights, vector)

@@ -1,5 +1,6 @@
 """What a method receives and returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from torch import Tensor
 from metasplit.meta.carried import CarriedMoment
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.update import Update, update
+
+Product = Callable[[Tensor], Tensor]
 
 
 class Objective(Protocol):
@@ -57,6 +60,9 @@ class Objective(Protocol):
 
     def gradient(self, weights: Tensor) -> Tensor:
         """The gradient of `loss`: differentiable if `weights` requires a gradient, and otherwise the fast one."""
+
+    def fused_hessian(self, weights: Tensor) -> Product | None:
+        """v ↦ Hv, where the model has a faster way than differentiating `loss` twice."""
 
     def window(self, start: int, count: int) -> "Objective":
         """The objective of `count` consecutive examples, wrapping round, as a batch of their own."""

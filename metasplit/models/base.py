@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.meta.ridge_head import linear_head
+from metasplit.meta.task import Product
 from metasplit.meta.update import Update, update
 from metasplit.models.prior import Prior
 
@@ -67,6 +68,14 @@ class Model(ABC):
 
     def fused_features(self, vector: Tensor, batch: Any, unflatten: Callable[[Tensor], Weights]) -> Tensor | None:
         """A shortcut, where there is one, to `features` at flattened weights. It is slower for second derivatives."""
+        return None
+
+    def fused_inductive_features(self, vector: Tensor, inputs: Tensor, support: Any) -> Tensor | None:
+        """The same for `inputs` that are not prepared, with the statistics of `support`. It is not differentiable."""
+        return None
+
+    def fused_hessian(self, vector: Tensor, batch: Any, loss: Callable[[Tensor, Tensor], Tensor]) -> Product | None:
+        """A shortcut, where there is one, to products with the Hessian of `loss(features, vector)`."""
         return None
 
     def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from metasplit.meta.task import Product
 from metasplit.meta.update import Update, update
 from metasplit.models.base import Model, Weights
 from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
-from metasplit.models.fused_body import FusedBody
+from metasplit.models.fused_body import FusedBody, hessian_product
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
-from metasplit.models.kernels.protocol import Kernels
+from metasplit.models.kernels.protocol import Body, KeptPass, Kernels
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
 from metasplit.models.prior import FEATURE_MEAN, Prior, statistics_over
 
@@ -29,12 +30,13 @@ class Conv4Shape(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class PreparedImages:
     pixels: Tensor  # in the form that the kernels take
     patch_mean: Tensor
     patch_covariance: Tensor
     count: int
+    latest: KeptPass | None = None
 
 
 def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype, chunk: int | None = None) -> Kernels:
@@ -92,11 +94,20 @@ class Conv4(Model):
     ) -> Tensor | None:
         if self.prior:  # the fused kernels know only a batch's own statistics
             return None
-        body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
-        if body is None:
+        if (body := self._body(vector, batch)) is None:
             return None
         maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch)[0])
         return _as_features(maps, vector)
+
+    def fused_inductive_features(self, vector: Tensor, inputs: Tensor, support: PreparedImages) -> Tensor | None:
+        body = self._kept_pass(vector, support)
+        return _as_features(body.inductive(inputs), vector) if body else None
+
+    def fused_hessian(
+        self, vector: Tensor, batch: PreparedImages, loss: Callable[[Tensor, Tensor], Tensor]
+    ) -> Product | None:
+        body = self._kept_pass(vector, batch)
+        return hessian_product(body, vector, lambda maps, at: loss(_as_features(maps, at), at)) if body else None
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.prior:
@@ -137,6 +148,21 @@ class Conv4(Model):
         for block, (means, variances) in enumerate(torch.stack(statistics, dim=2), start=1):
             state |= statistics_over(f"norm{block}", means, variances)
         self.load_fixed_state(state)
+
+    def _body(self, vector: Tensor, batch: PreparedImages) -> Body | KeptPass | None:
+        """Behind a zero head the first inner step leaves the blocks as they are, so one pass serves two steps."""
+        if batch.latest and batch.latest.is_at(vector):
+            return batch.latest
+        batch.latest = None  # so that its memory serves the next
+        body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
+        batch.latest = body if isinstance(body, KeptPass) else None
+        return body
+
+    def _kept_pass(self, vector: Tensor, batch: PreparedImages) -> KeptPass | None:
+        if self.prior or not self._kernels.keeps_passes:
+            return None
+        self._body(vector, batch)
+        return batch.latest
 
     def _blocks(
         self, weights: Weights, batch: PreparedImages, given: Statistics | None = None

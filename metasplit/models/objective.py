@@ -8,6 +8,7 @@ from torch import Tensor
 
 from metasplit.errors import MetasplitError
 from metasplit.meta.ridge_head import linear_head, squared_loss, target_rows
+from metasplit.meta.task import Product
 from metasplit.models.base import Model
 from metasplit.models.blur import blurred
 from metasplit.models.fixed_length import at_length
@@ -137,6 +138,14 @@ class ModelObjective:
             return torch.autograd.grad(self.loss(weights).sum(), weights, create_graph=True)[0]
         return self.loss_and_gradient(weights)[1]
 
+    def fused_hessian(self, weights: Tensor) -> Product | None:
+        def loss(features: Tensor, at: Tensor) -> Tensor:
+            features, length = self._blurred(features), self._form.feature_length
+            features = features if length is None else at_length(features, self._mean(features), length)
+            return self.loss_of(linear_head(features, *self.head(at)))
+
+        return None if self._support else self._model.fused_hessian(weights, self.prepared, loss)
+
     def _loss_and_autograd(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
@@ -204,6 +213,10 @@ class ModelObjective:
 
     def _model_features(self, weights: Tensor, statistics_from: "ModelObjective | None", fused: bool) -> Tensor:
         if statistics_from is not None and self._model.uses_batch_statistics:
+            is_traced = weights.requires_grad and torch.is_grad_enabled()
+            shortcut = self._model.fused_inductive_features
+            if not is_traced and (features := shortcut(weights, self.inputs, statistics_from.prepared)) is not None:
+                return features
             return self._model.features(self._layout.unflatten(weights), self.prepared, statistics_from.prepared)
         if self._frozen_features:
             return self._frozen_features[0]
@@ -236,6 +249,9 @@ class HeadObjective(ModelObjective):
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self._loss_and_autograd(weights)
+
+    def fused_hessian(self, weights: Tensor) -> None:
+        return None
 
     def window(self, start: int, count: int) -> ModelObjective:
         key = start % self.size, count

@@ -1,5 +1,6 @@
 """Counts the images that go through a backward pass, by watching the method work on one task."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import Batch
+from metasplit.meta.task import Product
 from metasplit.models.base import Model
 from metasplit.training.step import summed_gradients
 
@@ -36,6 +38,24 @@ class _Watched:
         if result := self._model.fused_gradient(vector, batch, targets):
             self._count(targets)
         return result
+
+    def fused_hessian(self, vector: Tensor, batch: Any, loss: Callable[[Tensor, Tensor], Tensor]) -> Product | None:
+        """As through autograd: one pass for the gradient, and one for each product."""
+        earlier = self.images
+
+        def counted(features: Tensor, at: Tensor) -> Tensor:
+            self._count(features)
+            return loss(features, at)
+
+        if (product := self._model.fused_hessian(vector, batch, counted)) is None:
+            return None
+        each = self.images - earlier
+
+        def watched(direction: Tensor) -> Tensor:
+            self.images += each
+            return product(direction)
+
+        return watched
 
     def _watch(self, outputs: Tensor | None) -> Tensor | None:
         if outputs is not None and outputs.requires_grad:

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from metasplit.models.conv4 import Conv4
+from metasplit.meta.solver import hessian_product
+from metasplit.models.conv4 import Conv4, conv4_kernels
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout
+from metasplit.models.objective import HeadForm, ModelObjective
 from tests.helpers import relative_error
 
 
@@ -22,3 +24,46 @@ def test_two_passes_may_wait_for_their_gradients_at_once(channels, size):
         body.backward(grad.view(body.maps.shape), gradient)
         assert relative_error(body.maps.flatten(1), features) < 1e-10
         assert relative_error(gradient, torch.autograd.grad(features, weights, grad)[0]) < 1e-10
+
+
+def native_and_portable(channels, size, tasks):
+    """An objective of each on the same images, with every departure from the plain head, and random weights."""
+    images = torch.randint(256, (tasks, 11, size, size, channels), dtype=torch.uint8)
+    kernels = conv4_kernels("native", 16, channels, torch.float64, tasks), None
+    models = [Conv4(16, channels, size, torch.float64, one) for one in kernels]
+    layout, form = Layout(models[0].initial_weights(3, 0)), HeadForm(3.0, blurred_side=size // 16)
+    labels = torch.randint(3, (tasks, 11))
+    objectives = [ModelObjective(model, layout, images, labels, form=form) for model in models]
+    return *objectives, 0.3 * torch.randn(tasks, layout.size, dtype=torch.float64)
+
+
+SHAPES = [(1, 19, 1), (3, 35, 1), (3, 38, 2)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_fused_hessian_products_are_autograds_and_the_gradients_differences(shape):
+    native, portable, weights = native_and_portable(*shape)
+    fused, plain = native.fused_hessian(weights), hessian_product(portable, weights)
+    assert portable.fused_hessian(weights) is None
+    for direction in torch.randn(2, *weights.shape, dtype=torch.float64):
+        assert relative_error(fused(direction), plain(direction)) < 1e-10
+        ahead, behind = (native.gradient(weights + step * direction) for step in (1e-8, -1e-8))  # passes in between
+        assert relative_error(fused(direction), (ahead - behind) / 2e-8) < 1e-5
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fused_inductive_outputs_are_the_portable_ones(shape):
+    *objectives, weights = native_and_portable(*shape)
+    outputs = [one.window(4, 7).outputs(weights, one.window(0, 4)) for one in objectives]
+    assert relative_error(*outputs) < 1e-10
+
+
+@pytest.mark.parametrize("shape", SHAPES[::2])
+def test_a_pass_is_repeated_only_if_the_blocks_have_changed(shape, monkeypatch):
+    native, portable, weights = native_and_portable(*shape)
+    passes, body = [], NativeKernels.body
+    monkeypatch.setattr(NativeKernels, "body", lambda *given: passes.append(1) or body(*given))
+    for place, count in ((0, 1), (-1, 1), (5, 2), (-1, 2)):  # the head comes last
+        weights[-1, place] += 0.1
+        assert relative_error(native.gradient(weights), portable.gradient(weights)) < 1e-10
+        assert len(passes) == count * len(weights)

@@ -31,6 +31,9 @@ CASES = [
 
 
 class Plain(ModelObjective):
+    def fused_hessian(self, weights):
+        return None
+
     def outputs(self, weights, statistics_from=None):
         images = self.inputs.permute(0, 1, 4, 2, 3).double() / 255
         pairs = zip(weights, images, strict=True)

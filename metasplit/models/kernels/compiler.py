@@ -11,7 +11,7 @@ from pathlib import Path
 
 from metasplit.errors import MetasplitError
 
-SHARED = "moments.c", "network.c", "peak.c", "pool.c"
+SHARED = "curvature.c", "inductive.c", "moments.c", "network.c", "peak.c", "pool.c"
 EXACT, TILED = ("stem.c", "winograd.c"), ("amx/stem.c", "amx/conv.c")
 
 

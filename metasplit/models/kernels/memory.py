@@ -13,6 +13,10 @@ def allocate(size: int) -> Tensor:
     return memory[-memory.data_ptr() % ALIGNMENT :]
 
 
+def dense(feature_map: Tensor) -> Tensor:
+    return feature_map.contiguous(memory_format=torch.channels_last)
+
+
 class Spares:
     """One thread takes from these, and any may give back. There are never more than were once in use together."""
 
@@ -20,8 +24,12 @@ class Spares:
         self._free: list[Tensor] = []
 
     def take(self, size: int) -> Tensor:
-        memory = self._free.pop() if self._free else None
-        return memory if memory is not None and len(memory) >= size else allocate(size)
+        """The smallest that is large enough, or else a new one in the place of one that is not."""
+        free = sorted((self._free.pop() for _ in range(len(self._free))), key=len)
+        fitting = next((index for index, memory in enumerate(free) if len(memory) >= size), None)
+        memory = allocate(size) if fitting is None else free.pop(fitting)
+        self._free += free[:-1] if fitting is None else free
+        return memory
 
     def give_back(self, memory: Tensor) -> None:
         self._free.append(memory)

@@ -2,16 +2,16 @@
 
 import ctypes
 import threading
-import weakref
 
 import torch
 from torch import Tensor
 
 from metasplit.models.kernels.autograd import Stem
 from metasplit.models.kernels.compiler import build, tiled_library
-from metasplit.models.kernels.memory import Spares, allocate
+from metasplit.models.kernels.memory import Spares, allocate, dense
+from metasplit.models.kernels.native_pass import NativePass
 from metasplit.models.kernels.portable import PortableKernels
-from metasplit.models.kernels.protocol import Body
+from metasplit.models.kernels.protocol import KeptPass
 
 C_TYPES = {torch.bfloat16: "float", torch.float32: "float", torch.float64: "double"}
 
@@ -27,13 +27,17 @@ class NativeKernels(PortableKernels):
     In bfloat16 the maps stay in float32. Only the convolutions' factors are narrowed, and only on a CPU with AMX.
     """
 
+    keeps_passes = True
+
     def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
         tiled = tiled_library(filters, channels) if dtype == torch.bfloat16 else None
-        self._library = tiled or build(filters, channels, C_TYPES[dtype])
+        self.library = tiled or build(filters, channels, C_TYPES[dtype])
         self._filters, self._taps, self._dtype = filters, 9 * channels + 1, torch.promote_types(dtype, torch.float32)
         self._patch = -(-self._taps // 16) * 16
         self._thread = threading.local()
-        self._library.network_bytes.restype = ctypes.c_size_t
+        self.body_size = filters * (9 * (channels + 3 * filters) + 8)
+        for name in ("network_bytes", "curvature_bytes", "inductive_bytes"):
+            getattr(self.library, name).restype = ctypes.c_size_t
 
     def prepare(self, inputs: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         if len(inputs) != 1:
@@ -41,8 +45,8 @@ class NativeKernels(PortableKernels):
         return super().prepare(inputs, torch.promote_types(dtype, torch.float32))
 
     def conv(self, x: Tensor, weight: Tensor, transposed: bool = False) -> Tensor:
-        y = self._empty(*_size(x))
-        self._call("conv", _dense(x), weight.contiguous(), y, self._scratch(), *_size(x), transposed)
+        y = self.empty(*_size(x))
+        self.call("conv", dense(x), weight.contiguous(), y, self.scratch(), *_size(x), transposed)
         return y
 
     def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -50,13 +54,13 @@ class NativeKernels(PortableKernels):
 
     def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
         result = x.new_empty(self._filters, self._filters, 3, 3)
-        self._call("conv_weight_grad", _dense(x), _dense(grad), result, self._scratch(), *_size(x))
+        self.call("conv_weight_grad", dense(x), dense(grad), result, self.scratch(), *_size(x))
         return result
 
     def conv_backward(self, x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Both gradients from one transform of `grad`, as `loss_and_gradient` finds them."""
-        results = self._empty(*_size(x)), weight.new_empty(weight.shape)
-        self._call("conv_backward", _dense(x), weight.contiguous(), _dense(grad), *results, self._scratch(), *_size(x))
+        results = self.empty(*_size(x)), weight.new_empty(weight.shape)
+        self.call("conv_backward", dense(x), weight.contiguous(), dense(grad), *results, self.scratch(), *_size(x))
         return results
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -65,13 +69,13 @@ class NativeKernels(PortableKernels):
         return pooled, choice, mean.to(z.dtype), (square - mean * mean).clamp_min_(0).to(z.dtype)
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
-        result = self._empty(*_size(z))
-        inputs = _dense(pooled), _dense(choice), shift.contiguous(), scale.contiguous(), _dense(z)
-        self._call("unpool", *inputs, result, *_size(z))
+        result = self.empty(*_size(z))
+        inputs = dense(pooled), dense(choice), shift.contiguous(), scale.contiguous(), dense(z)
+        self.call("unpool", *inputs, result, *_size(z))
         return result
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        picked, _, sums = self._pool(grad, z, _dense(choice))
+        picked, _, sums = self._pool(grad, z, dense(choice))
         shift_grad, scale_grad = sums.to(z.dtype)
         return picked, shift_grad, scale_grad
 
@@ -80,7 +84,7 @@ class NativeKernels(PortableKernels):
             raise ValueError(f"these kernels take {self._dtype} on the CPU")
         sums, run = torch.zeros(len(images), 3, self._patch, self._patch, dtype=torch.float64), (self._taps - 1) // 3
         for task, own in zip(images.contiguous(), sums, strict=True):
-            self._call("patch_moments", task, own, *images.shape[1:4])
+            self.call("patch_moments", task, own, *images.shape[1:4])
         inner, first, last = (sums[..., :run, : self._taps] / images.shape[1:4].numel()).unbind(1)
         # The top row of a patch is never the image's last, and the bottom row never its first.
         top, middle, bottom = inner + first, inner + first + last, inner + last
@@ -99,12 +103,12 @@ class NativeKernels(PortableKernels):
 
     def fused_stem(self, x: Tensor, weight: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
         features, winners = self._pooled_pair(x, choice)
-        self._call("stem", _dense(x), weight.T.contiguous(), features, winners, *_size(x), choice is None)
+        self.call("stem", dense(x), weight.T.contiguous(), features, winners, *_size(x), choice is None)
         return features, winners
 
     def fused_stem_weight_grad(self, x: Tensor, grad: Tensor, choice: Tensor) -> Tensor:
         result = x.new_zeros(self._filters, self._patch)
-        self._call("stem_weight_grad", _dense(x), _dense(grad), choice, result, *_size(x))
+        self.call("stem_weight_grad", dense(x), dense(grad), choice, result, *_size(x))
         return result[:, : self._taps].contiguous()
 
     def loss_and_gradient(
@@ -112,60 +116,45 @@ class NativeKernels(PortableKernels):
     ) -> tuple[Tensor, Tensor]:
         images, side, _ = _size(x)
         loss, gradient = weights.new_empty(1), weights.new_empty(weights.shape)
-        memory = self._spares().take(self._library.network_bytes(images, side))
-        inputs = weights.contiguous(), _dense(x), patch_mean, patch_covariance, labels.contiguous()
-        self._call("loss_and_gradient", *inputs, loss, gradient, memory, self._scratch(), images, side, way)
-        self._spares().give_back(memory)
+        memory = self.spares().take(self.library.network_bytes(images, side))
+        inputs = weights.contiguous(), dense(x), patch_mean, patch_covariance, labels.contiguous()
+        self.call("loss_and_gradient", *inputs, loss, gradient, memory, self.scratch(), images, side, way)
+        self.spares().give_back(memory)
         return loss, gradient
 
-    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
-        images, side, _ = _size(x)
-        inputs, maps = (weights.contiguous(), _dense(x), patch_mean), self._empty(images, side // 16, side // 16)
-        memory = self._spares().take(self._library.network_bytes(images, side))
-        self._call("body_forward", *inputs, patch_covariance, maps, memory, self._scratch(), images, side)
-
-        def backward(grad: Tensor, gradient: Tensor) -> None:
-            self._call("body_backward", *inputs, _dense(grad), gradient, memory, self._scratch(), images, side)
-
-        weakref.finalize(backward, self._spares().give_back, memory)
-        return Body(maps, backward)
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> KeptPass:
+        return NativePass(self, weights, x, (patch_mean, patch_covariance))
 
     def multiply_adds(self, rounds: int) -> int:
         """Keeps this core's multiply-add units full for a while, and returns how many they did."""
-        self._library.multiply_adds.restype = ctypes.c_int64
+        self.library.multiply_adds.restype = ctypes.c_int64
         sink = torch.full((32,), 0.5, dtype=self._dtype)
-        return self._library.multiply_adds(ctypes.c_void_p(sink.data_ptr()), rounds)
+        return self.library.multiply_adds(ctypes.c_void_p(sink.data_ptr()), rounds)
 
     def _pool(self, values: Tensor, z: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         pooled, winners = self._pooled_pair(z, choice)
         sums = torch.zeros(2, self._filters, dtype=torch.float64)
-        self._call("pool", _dense(values), _dense(z), pooled, winners, sums, *_size(z), choice is None)
+        self.call("pool", dense(values), dense(z), pooled, winners, sums, *_size(z), choice is None)
         return pooled, winners, sums
 
     def _pooled_pair(self, x: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
         images, height, width = _size(x)
-        pooled = self._empty(images, height // 2, width // 2)
+        pooled = self.empty(images, height // 2, width // 2)
         return pooled, torch.empty_like(pooled, dtype=torch.int8) if choice is None else choice
 
-    def _empty(self, images: int, height: int, width: int) -> Tensor:
+    def empty(self, images: int, height: int, width: int) -> Tensor:
         return torch.empty(images, self._filters, height, width, dtype=self._dtype, memory_format=torch.channels_last)
 
-    def _scratch(self) -> Tensor:
+    def scratch(self) -> Tensor:
         if not hasattr(self._thread, "scratch"):
-            self._thread.scratch = allocate(ctypes.c_size_t.in_dll(self._library, "scratch_bytes").value)
+            self._thread.scratch = allocate(ctypes.c_size_t.in_dll(self.library, "scratch_bytes").value)
         return self._thread.scratch
 
-    def _spares(self) -> Spares:
+    def spares(self) -> Spares:
         return vars(self._thread).setdefault("spares", Spares())
 
-    def _call(self, name: str, *arguments: Tensor | int) -> None:
-        getattr(self._library, name)(
-            *(ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments)
-        )
-
-
-def _dense(feature_map: Tensor) -> Tensor:
-    return feature_map.contiguous(memory_format=torch.channels_last)
+    def call(self, name: str, *arguments: Tensor | int) -> None:
+        getattr(self.library, name)(*(ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in arguments))
 
 
 def _size(feature_map: Tensor) -> tuple[int, int, int]:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from metasplit.models.kernels.native import NativeKernels
-from metasplit.models.kernels.protocol import Body, Kernels
+from metasplit.models.kernels.protocol import Curvature, KeptPass, Kernels
 
 
 class NativeChunks(Kernels):
     """Prepared images are (tasks, images, channels, rows, columns). All else is as the protocol has it."""
+
+    keeps_passes = True
 
     def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
         self._one, self._filters = NativeKernels(filters, channels, dtype), filters
@@ -59,18 +61,42 @@ class NativeChunks(Kernels):
         losses, gradients = zip(*map(one, weights.split(1), x, patch_mean, patch_covariance, labels), strict=True)
         return _joined(losses), _joined(gradients)
 
-    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
-        bodies = list(map(self._one.body, weights, x, patch_mean, patch_covariance))
-        backwards = [body.backward for body in bodies]
-
-        def backward(grad: Tensor, gradient: Tensor) -> None:
-            for one, part, row in zip(backwards, self._parts(grad, 1), gradient, strict=True):
-                one(part, row)
-
-        return Body(_joined((body.maps for body in bodies), dim=1), backward)
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> KeptPass:
+        return _Passes(list(map(self._one.body, weights, x, patch_mean, patch_covariance)))
 
     def _parts(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
         return tensor.split(self._filters, dim)
+
+
+class _Passes(KeptPass):
+    def __init__(self, passes: list[KeptPass]) -> None:
+        self._passes = passes
+        self.maps = _joined((one.maps for one in passes), dim=1)
+
+    def is_at(self, weights: Tensor) -> bool:
+        return all(one.is_at(row) for one, row in zip(self._passes, weights, strict=True))
+
+    def backward(self, grad: Tensor, gradient: Tensor) -> None:
+        for one, part, row in zip(self._passes, self._parts(grad), gradient, strict=True):
+            one.backward(part, row)
+
+    def inductive(self, inputs: Tensor) -> Tensor:
+        return _joined((one.inductive(own) for one, own in zip(self._passes, inputs, strict=True)), dim=1)
+
+    def curvature(self, grad: Tensor) -> Curvature:
+        each = [one.curvature(part) for one, part in zip(self._passes, self._parts(grad), strict=True)]
+
+        def forward(direction: Tensor) -> Tensor:
+            return _joined((one.forward(row) for one, row in zip(each, direction, strict=True)), dim=1)
+
+        def backward(direction: Tensor, grad_change: Tensor, product: Tensor) -> None:
+            for one, *own in zip(each, direction, self._parts(grad_change), product, strict=True):
+                one.backward(*own)
+
+        return Curvature(forward, backward)
+
+    def _parts(self, maps: Tensor) -> Sequence[Tensor]:
+        return maps.chunk(len(self._passes), 1)
 
 
 def _joined(parts: Iterable[Tensor], dim: int = 0) -> Tensor:

@@ -1,32 +1,12 @@
 /* The cross-entropy of Conv-4 and its gradient in one call: the inner loop's step, free of Python and its lock.
  *
- * It follows conv4.py line by line. Weights are one vector, in the order of plain_conv4's parameters.
+ * It follows conv4.py line by line.
  */
 #include <math.h>
 
-#include "kernels.h"
+#include "network.h"
 
 #define EPSILON 1e-5
-enum { INPUTS = TAPS - 1, SQUARE = 9 * FILTERS * FILTERS, FIRST = FILTERS * (INPUTS + 2), LATER = SQUARE + 2 * FILTERS };
-enum { BODY = FIRST + 3 * LATER };
-
-typedef struct {
-    int side;
-    real *filter, *x, *z, *pooled, *y;
-    int8_t *choice;
-    real sign[FILTERS], mean[FILTERS], inverse_deviation[FILTERS], scale[FILTERS];
-} Block;
-
-typedef struct { double taps[INPUTS], covariance_taps[INPUTS], inverse_deviation; } Fold;
-
-static real *take_map(real **memory, int images, int side) {
-    real *map = *memory;
-    *memory += (ptrdiff_t)images * side * side * FILTERS;
-    return map;
-}
-
-/* A patch is [row][column][channel]; a filter is [channel][row][column]. */
-INLINE int filter_index(int filter, int tap) { return filter * INPUTS + tap % CHANNELS * 9 + tap / CHANNELS; }
 
 static void fold_first_block(const real *w, const real *mean, const real *covariance, Fold *folds, real *folded) {
     const real *gamma = w + FILTERS * INPUTS, *beta = gamma + FILTERS;
@@ -57,55 +37,67 @@ static void unfold_gradient(const real *w, const real *mean, const Fold *folds, 
     }
 }
 
+void signed_filter(const Block *block, const real *w, real *filter) {
+    FOR(c, FILTERS) FOR(k, 9 * FILTERS) filter[c * 9 * FILTERS + k] = block->sign[c] * w[c * 9 * FILTERS + k];
+}
+
+void normalise(const Block *block, const real *pooled, real *y, int images) {
+    EACH_PIXEL(at, map_size(images, block->side / 2)) EACH_VECTOR(c, FILTERS) {
+        vec value = AT(pooled + at + c) * AT(block->scale + c) + AT(block->shift + c);
+        AT(y + at + c) = where(value <= 0, (vec){0}, value);
+    }
+}
+
 static void block_forward(Block *block, const real *w, Scratch *scratch, int images) {
     const real *gamma = w + SQUARE, *beta = gamma + FILTERS;
     int side = block->side;
-    FOR(c, FILTERS) {
-        block->sign[c] = copysign(1, gamma[c]);
-        FOR(k, 9 * FILTERS) block->filter[c * 9 * FILTERS + k] = block->sign[c] * w[c * 9 * FILTERS + k];
-    }
+    FOR(c, FILTERS) block->sign[c] = copysign(1, gamma[c]);
+    signed_filter(block, w, block->filter);
     conv(block->x, block->filter, block->z, scratch, images, side, side, 0);
     double sums[2 * FILTERS] = {0}, pixels = (double)images * side * side;
     pool(block->z, block->z, block->pooled, block->choice, sums, images, side, side, 1);
-    real shift[FILTERS];
     FOR(c, FILTERS) {
         double mean = sums[c] / pixels, variance = sums[FILTERS + c] / pixels - mean * mean;
         block->mean[c] = mean;
         block->inverse_deviation[c] = 1 / sqrt((variance < 0 ? 0 : variance) + EPSILON);
         block->scale[c] = fabs(gamma[c]) * block->inverse_deviation[c];
-        shift[c] = beta[c] - mean * block->scale[c];
+        block->shift[c] = beta[c] - mean * block->scale[c];
     }
-    for (ptrdiff_t at = 0; at < (ptrdiff_t)images * (side / 2) * (side / 2) * FILTERS; at += FILTERS) EACH_VECTOR(c, FILTERS) {
-        vec value = AT(block->pooled + at + c) * AT(block->scale + c) + AT(shift + c);
-        AT(block->y + at + c) = where(value <= 0, (vec){0}, value);
-    }
+    normalise(block, block->pooled, block->y, images);
 }
 
-/* On entry `grad` belongs to the block's output, on return to its input. z is overwritten with its own gradient. */
-static void block_backward(Block *block, real *grad, real *dw, Scratch *scratch, int images) {
+/* From the gradient of the block's output, which is overwritten, to that of z. `z_grad` may be z itself. */
+void norm_backward(const Block *block, real *grad, real *z_grad, NormGradient *sums, int images) {
     int side = block->side;
-    double beta_grad[FILTERS] = {0}, scale_grad[FILTERS] = {0}, pixels = (double)images * side * side;
-    ptrdiff_t image_size = side / 2 * (side / 2) * FILTERS;
+    *sums = (NormGradient){0};
     FOR(n, images) EACH_VECTOR(c, FILTERS) {
         vec sum = {0}, product = {0};
-        for (ptrdiff_t at = n * image_size + c; at < (n + 1) * image_size; at += FILTERS) {
+        for (ptrdiff_t at = map_size(n, side / 2) + c; at < map_size(n + 1, side / 2); at += FILTERS) {
             vec active = where(AT(block->y + at) <= 0, (vec){0}, AT(grad + at));
             sum += active, product += active * (AT(block->pooled + at) - AT(block->mean + c));
             AT(grad + at) = active * AT(block->scale + c);
         }
-        FOR(lane, LANES) beta_grad[c + lane] += sum[lane], scale_grad[c + lane] += product[lane];
+        FOR(lane, LANES) sums->beta[c + lane] += sum[lane], sums->scale[c + lane] += product[lane];
     }
-    real shift[FILTERS], slope[FILTERS];
+    real shift[FILTERS];
     FOR(c, FILTERS) {
-        double r = block->inverse_deviation[c];
-        dw[SQUARE + c] = scale_grad[c] * block->sign[c] * r;
-        dw[SQUARE + FILTERS + c] = beta_grad[c];
-        slope[c] = -scale_grad[c] * block->scale[c] * r * r / pixels;
-        shift[c] = -beta_grad[c] * block->scale[c] / pixels - slope[c] * block->mean[c];
+        double r = block->inverse_deviation[c], pixels = (double)images * side * side;
+        sums->slope[c] = -sums->scale[c] * block->scale[c] * r * r / pixels;
+        shift[c] = -sums->beta[c] * block->scale[c] / pixels - sums->slope[c] * block->mean[c];
     }
-    unpool(grad, block->choice, shift, slope, block->z, block->z, images, side, side);
-    conv_backward(block->x, block->filter, block->z, grad, dw, scratch, images, side, side);
-    FOR(c, FILTERS) FOR(k, 9 * FILTERS) dw[c * 9 * FILTERS + k] *= block->sign[c];
+    unpool(grad, block->choice, shift, sums->slope, block->z, z_grad, images, side, side);
+}
+
+/* On entry `grad` belongs to the block's output, on return to its input. */
+static void block_backward(const Block *block, real *grad, real *z_grad, real *dw, Scratch *scratch, int images) {
+    NormGradient sums;
+    norm_backward(block, grad, z_grad, &sums, images);
+    conv_backward(block->x, block->filter, z_grad, grad, dw, scratch, images, block->side, block->side);
+    signed_filter(block, dw, dw);
+    FOR(c, FILTERS) {
+        dw[SQUARE + c] = sums.scale[c] * block->sign[c] * block->inverse_deviation[c];
+        dw[SQUARE + FILTERS + c] = sums.beta[c];
+    }
 }
 
 /* The mean cross-entropy. A row of the head is [channel][pixel]; the features are [pixel][channel]. */
@@ -138,17 +130,8 @@ static double head(const real *w, const real *features, const int64_t *labels, r
     return loss / images;
 }
 
-/* What the forward pass leaves for the backward one. The maps follow it. */
-typedef struct {
-    Fold folds[FILTERS];
-    Block blocks[3];
-    int8_t *choice;
-    real *grad;
-    _Alignas(64) real maps[];
-} Network;
-
 size_t network_bytes(int images, int side) {
-    return sizeof(Network) + ((size_t)3 * images * side * side * FILTERS / 2 + 3 * SQUARE) * sizeof(real);
+    return sizeof(Network) + ((size_t)map_size(images, side) * 7 / 4 + 3 * SQUARE) * sizeof(real);
 }
 
 static size_t output_size(int images, int side) { return (size_t)images * (side / 16) * (side / 16) * FILTERS; }
@@ -156,13 +139,13 @@ static size_t output_size(int images, int side) { return (size_t)images * (side 
 /* `output` may be NULL. */
 void body_forward(const real *w, const real *x, const real *patch_mean, const real *patch_covariance, real *output,
                   Network *network, Scratch *scratch, int images, int side) {
-    _Alignas(64) real folded[TAPS * FILTERS];
     real *memory = network->maps, *y = take_map(&memory, images, side / 2);
     network->grad = take_map(&memory, images, side / 2);
+    network->z_grad = take_map(&memory, images, side / 2);
     network->choice = (int8_t *)take_map(&memory, images, side / 2);
 
-    fold_first_block(w, patch_mean, patch_covariance, network->folds, folded);
-    stem(x, folded, y, network->choice, images, side, side, 1);
+    fold_first_block(w, patch_mean, patch_covariance, network->folds, network->folded);
+    stem(x, network->folded, y, network->choice, images, side, side, 1);
     FOR(b, 3) {
         Block *block = network->blocks + b;
         block->side = side >> (b + 1);
@@ -177,7 +160,7 @@ void body_forward(const real *w, const real *x, const real *patch_mean, const re
     if (output) memcpy(output, y, output_size(images, side) * sizeof(real));
 }
 
-/* `output_grad` is NULL where it is in network->grad already. */
+/* `output_grad` is NULL where it is in network->grad already. That backward pass is the only one, and overwrites z. */
 void body_backward(const real *w, const real *x, const real *patch_mean, const real *output_grad, real *dw,
                    Network *network, Scratch *scratch, int images, int side) {
     _Alignas(64) real folded_grad[FILTERS * PATCH] = {0};
@@ -188,7 +171,10 @@ void body_backward(const real *w, const real *x, const real *patch_mean, const r
         memset(dw, 0, BODY * sizeof(real));
         return;
     }
-    for (int b = 2; b >= 0; b--) block_backward(network->blocks + b, network->grad, dw + FIRST + b * LATER, scratch, images);
+    for (int b = 2; b >= 0; b--) {
+        const Block *block = network->blocks + b;
+        block_backward(block, network->grad, output_grad ? network->z_grad : block->z, dw + FIRST + b * LATER, scratch, images);
+    }
     stem_weight_grad(x, network->grad, network->choice, folded_grad, images, side, side);
     unfold_gradient(w, patch_mean, network->folds, folded_grad, dw);
 }

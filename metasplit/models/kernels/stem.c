@@ -1,29 +1,48 @@
 /* The first block, ReLU(max-pool(w * x + b)), without ever storing the full-size feature map. */
 #include "patches.h"
 
-/* y for w[TAPS][FILTERS]. With `choose`, writes each window's winning corner (or DEAD); without, follows `choice`. */
+/* sum[i][j] += the products of one row of taps, for four neighbouring pixels of `row`. */
+INLINE void multiply_row(const real *row, const real *taps, vec sum[4][2]) {
+    _Pragma("GCC unroll 3") FOR(k, RUN) UNROLLED(i, 4) UNROLLED(j, PAIR)
+        sum[i][j] += row[i * CHANNELS + k] * AT(taps + k * FILTERS + j * LANES);
+}
+
+/* y for w[TAPS][FILTERS]. With `choose`, writes each window's winning corner (or DEAD); without, follows `choice`.
+ *
+ * Down the rows it is Winograd's F(2, 3): a window's two rows take four rows of products, where the direct sum has six.
+ */
 void stem(const real *x, const real *w, real *y, int8_t *choice, int images, int height, int width, int choose) {
-    int stride = (width + 2) * CHANNELS;
-    real rows[4 * stride];
-    memset(rows, 0, sizeof rows);
+    enum { ROW = RUN * FILTERS };
+    _Alignas(64) real even[ROW], odd[ROW];
+    FOR(k, ROW) even[k] = (w[k] + w[2 * ROW + k] + w[ROW + k]) / 2, odd[k] = (w[k] + w[2 * ROW + k] - w[ROW + k]) / 2;
+    int stride = (width + 2) * CHANNELS, windows = width / 2;
+    int room = stride + 2 * CHANNELS + LANES; /* two windows go together, and the last may have no partner */
+    real rows[4 * stride + LANES], mixed[4][room];
+    memset(rows, 0, sizeof rows), memset(mixed, 0, sizeof mixed);
     FOR(n, images) FOR(row, height / 2) {
         pad_rows(x + (ptrdiff_t)n * height * width * CHANNELS, height, width, 2 * row - 1, 4, rows);
-        FOR(column, width / 2) {
-            for (int c = 0; c < FILTERS; c += PAIR * LANES) {
-                vec sum[4][2] = {0};
-                FOR(down, 3) {
-                    const real *window = rows + down * stride + 2 * column * CHANNELS, *taps = w + down * RUN * FILTERS + c;
-                    _Pragma("GCC unroll 3") FOR(k, RUN) UNROLLED(i, 4) UNROLLED(j, PAIR)
-                        sum[i][j] += window[i / 2 * stride + i % 2 * CHANNELS + k] * AT(taps + k * FILTERS + j * LANES);
-                }
-                UNROLLED(j, PAIR) {
-                    vec corner[4] = {sum[0][j], sum[1][j], sum[2][j], sum[3][j]};
-                    int at = c + j * LANES;
-                    AT(y + at) = rectified_winner(corner, AT(w + (TAPS - 1) * FILTERS + at), choice + at, choose);
-                }
-            }
-            y += FILTERS, choice += FILTERS;
+        EACH_VECTOR(k, stride) {
+            vec a = AT(rows + k), b = AT(rows + stride + k), c = AT(rows + 2 * stride + k), d = AT(rows + 3 * stride + k);
+            AT(mixed[0] + k) = a - c, AT(mixed[1] + k) = b + c, AT(mixed[2] + k) = c - b, AT(mixed[3] + k) = d - b;
         }
+        for (int column = 0; column < windows; column += 2) for (int c = 0; c < FILTERS; c += PAIR * LANES) {
+            int left = 2 * column * CHANNELS;
+            vec upper[4][2] = {0}, lower[4][2] = {0};
+            multiply_row(mixed[1] + left, even + c, upper);
+            multiply_row(mixed[2] + left, odd + c, lower);
+            UNROLLED(i, 4) UNROLLED(j, PAIR) {
+                vec sum = upper[i][j] + lower[i][j];
+                lower[i][j] = upper[i][j] - lower[i][j], upper[i][j] = sum;
+            }
+            multiply_row(mixed[0] + left, w + c, upper);
+            multiply_row(mixed[3] + left, w + 2 * ROW + c, lower);
+            UNROLLED(i, 2) if (column + i < windows) UNROLLED(j, PAIR) {
+                vec corner[4] = {upper[2 * i][j], upper[2 * i + 1][j], lower[2 * i][j], lower[2 * i + 1][j]};
+                int filter = c + j * LANES, at = (column + i) * FILTERS + filter;
+                AT(y + at) = rectified_winner(corner, AT(w + (TAPS - 1) * FILTERS + filter), choice + at, choose);
+            }
+        }
+        y += windows * FILTERS, choice += windows * FILTERS;
     }
 }
 

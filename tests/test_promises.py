@@ -61,7 +61,8 @@ def test_released_settings_give_the_released_folder_and_losses(stored, run, monk
     one_pass = {"inner.batch": "one-pass"} if run["folder"].startswith("train-train_") else {}
     unchanged = {"tuned": True} if run["folder"].startswith("anil") else {}
     again = metasplit.train(**FREE | one_pass | unchanged | run["settings"])  # with the keys of CHANGELOG.md
-    assert again.path.name == run["folder"]
+    is_own_code = "released_code" in str(run["settings"])  # those runs have no probe, so they are made again
+    assert again.path.name.startswith(run["folder"][:-10]) and (again.path.name != run["folder"]) == is_own_code
     losses = [again.results[split]["loss"] for split in ("val", "test")]
     assert losses == pytest.approx([run["val_loss"], run["test_loss"]], abs=1e-9)
 

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
-from metasplit.config.code import Code, identify
+from metasplit.config.defining_source import own_code, source_digest
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.importing import locate
-from metasplit.meta.plan import Plan, find_rule
+from metasplit.meta.plan import Plan
 from metasplit.meta.rules import RULES
 from metasplit.models.base import Weights
 from metasplit.schema import TEST_SCORE, Affects, recorded, roles
@@ -43,8 +42,6 @@ CORRECTIONS: list[Correction] = []
 class Identity:
     entries: dict[str, Any]
     """Everything that affects the weights, the choice of checkpoint or the scores, by dotted key."""
-    unreadable: list[str]
-    """What the user's code relies on that the entries cannot cover. With any, no stored run can be trusted."""
 
     def folder_name(self) -> str:
         return self.folder_prefix() + short_hash(self.entries)
@@ -59,17 +56,22 @@ class Identity:
         words += [f"lam{entries['lam']:g}", f"steps{entries['steps']}", f"seed{entries['seed']}", ""]
         return re.sub(r"[^\w.-]", "-", "_".join(words))
 
-    def in_first_release(self) -> "Identity":
-        """That release hashed the file of a user's code, and nothing that the file uses."""
-        return Identity({k: v for k, v in self.entries.items() if k not in ("method.reaches", "model.reaches")}, [])
-
 
 def identity_of(
-    settings: Settings, plan: Plan, data_fingerprint: str, init_from: str | None, extended_from: str | None = None
+    settings: Settings,
+    plan: Plan,
+    data_fingerprint: str,
+    init_from: str | None,
+    extended_from: str | None = None,
+    left_out: Mapping[str, list[str]] | None = None,
 ) -> Identity:
-    """The settings whose roles say so, each as what it comes to, less those that this run ignores."""
-    (train_way, per_class), code = settings.train_shape, own_code(settings)
-    entries = recorded(settings) | recorded(plan.loop) | code_entries(code)
+    """The settings whose roles say so, each as what it comes to, less those that this run ignores.
+
+    A run of a module or of a user's method also gets the labels of its probes, once it knows its `out`.
+    """
+    train_way, per_class = settings.train_shape
+    entries = recorded(settings) | recorded(plan.loop)
+    entries |= {f"{part}.source": source_digest(target) for part, target in own_code(settings).items()}
     entries |= {"method.split": plan.split, "n1": plan.n1, "n2": plan.n2, "cv.folds": len(plan.splits)}
     entries |= {"train_way": train_way, "train_shot": per_class - settings.train_queries}
     entries |= {"data.fingerprint": data_fingerprint, "init_from": init_from}
@@ -80,28 +82,16 @@ def identity_of(
         "extended_from": extended_from,
     }
     entries |= {key: value for key, value in later.items() if value}
+    entries |= {f"left_out.{split}": short_hash(names) for split, names in (left_out or {}).items()}
     for correction in CORRECTIONS:
         if all(entries.get(key) == value for key, value in correction.where.items()):
             entries[f"corrected.{correction.name}"] = True
-    unreadable = [name for one in code.values() for name in one.unreadable]
-    return Identity(json.loads(json.dumps(entries, default=_plain_text)), unreadable)
-
-
-def own_code(settings: Settings) -> dict[str, Code]:
-    """The user's "method" and "model", where they are the user's."""
-    rule, target = settings.method.rule, settings.model._target_
-    method = {} if rule in RULES else {"method": identify(find_rule(rule))}
-    return method | ({} if target is None else {"model": identify(locate("model._target_", target))})
-
-
-def code_entries(code: Mapping[str, Code]) -> dict[str, str]:
-    entries = {f"{group}.{key}": getattr(one, key) for group, one in code.items() for key in ("source", "reaches")}
-    return {key: value for key, value in entries.items() if value}
+    return Identity(json.loads(json.dumps(entries, default=_plain_text)))
 
 
 def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Two runs that agree in these train the same weights, and choose the same checkpoint."""
-    affects = {key: role.affects for key, role in roles(Settings).items()}
+    affects = {key: role.affects for key, role in roles(Settings).items()} | {"left_out.test": TEST_SCORE}
     affects |= {f"corrected.{correction.name}": correction.affects for correction in CORRECTIONS}
     kept = {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
     if way := kept.pop("way", None):  # `train_way` is spelled out in an identity

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +16,10 @@ from metasplit.files import RUN_FORMAT_VERSION, check_version, write_atomically
 from metasplit.models.base import Weights
 from metasplit.models.problem import Learned
 from metasplit.runs.progress import Progress
+from metasplit.runs.seen_classes import Seen
 from metasplit.schema import build
 
-EXPORTED_WEIGHTS, EXPORTED_STATE = "weights.pt", "method_state.pt"
+EXPORTED_WEIGHTS, EXPORTED_STATE, EXPORTED_CLASSES = "weights.pt", "method_state.pt", "seen_classes.json"
 FROM_THE_LAST = (
     "Restore it, or delete the results.json beside it and run its train command again, which goes on from last.pt."
 )
@@ -33,6 +34,8 @@ class Checkpoint:
     learned: Learned
     fixed: Weights
     """The model's frozen weights and buffers."""
+    seen: Seen | None = field(default=None, kw_only=True)
+    """None in those of earlier releases, and of a pre-training, whose classes are in the record of each of its runs."""
 
     def save(self, path: Path) -> None:
         _save(self._stored(), path)
@@ -43,6 +46,8 @@ class Checkpoint:
         _save(self.fixed | weights, folder / EXPORTED_WEIGHTS)
         if state:
             _save(state, folder / EXPORTED_STATE)
+        if self.seen is not None:
+            self.seen.write(folder / EXPORTED_CLASSES)
 
     @staticmethod
     def exported(folder: Path, card: dict[str, Any]) -> "Checkpoint":
@@ -65,7 +70,8 @@ class Checkpoint:
             raise MetasplitError(
                 f"The weights in {folder} are missing, damaged, or not those of its card. Export the run again."
             ) from error
-        return Checkpoint(*described, Learned(weights, state), fixed)
+        seen = Seen.read(path) if (path := folder / EXPORTED_CLASSES).exists() else None
+        return Checkpoint(*described, Learned(weights, state), fixed, seen=seen)
 
     @property
     def fingerprint(self) -> str:
@@ -98,6 +104,7 @@ class Checkpoint:
             "weights": self.learned.weights,
             "method_state": self.learned.state,
             "fixed": self.fixed,
+            "seen": self.seen and self.seen.stored(),
         }
 
     @classmethod
@@ -106,6 +113,7 @@ class Checkpoint:
             **{key: stored[key] for key in ("precision", "data_fingerprint", "step", "fixed")},
             "settings": build(Settings, stored["settings"]),
             "learned": Learned(_tensors(stored["weights"]), _tensors(stored.get("method_state", {}))),
+            "seen": Seen.from_stored(stored["seen"]) if stored.get("seen") else None,
         }
 
 

@@ -85,11 +85,11 @@ class RunFolder:
             raise MetasplitError(f"{path} is damaged: it has no usable {lacking[0]}. {remedy}")
         return content
 
-    def describe(self, settings: Settings, identity: dict[str, Any], warnings: list[str]) -> None:
+    def describe(self, settings: Settings, description: dict[str, Any]) -> None:
         """`config.yaml` is for people. Programs read `run.json`, or the copy in a checkpoint."""
         text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
-        self.write(self.description, {"identity": identity, "settings": asdict(settings), "warnings": warnings})
+        self.write(self.description, description | {"settings": asdict(settings)})
 
     def record(self) -> dict[str, Any]:
         """The results or, until there are any, the description. Both have the "identity"."""

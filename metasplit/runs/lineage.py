@@ -1,17 +1,35 @@
-"""Warnings that a run's weights may have seen the test classes. They hold for whatever is made of those weights."""
+"""What a run's weights have seen. Where that is not known, warnings say so, and `possible_leaks` reads them."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from metasplit.models.pretrained import SEEN_IMAGENET
+from metasplit.config.settings import Settings
+from metasplit.config.setup import Setup
+from metasplit.data.episodes import EpisodeSource
+from metasplit.data.image_episodes import ImageEpisodes
+from metasplit.data.open_episodes import with_absolute_paths
+from metasplit.data.settings import DataSettings
+from metasplit.data.store import MANIFEST, Store, read_manifest
+from metasplit.errors import MetasplitError
+from metasplit.models.pretrained import SEEN_IMAGENET, is_pretrained
+from metasplit.models.settings import ModelSettings
+from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
+from metasplit.runs.seen_classes import Seen, recorded
 
-OTHER_DATA = "init_from was trained on other data or other splits, which may hold these test classes."
-# Every release has put these words in its warnings.
+OTHER_DATA = "trained on other data or other splits"  # every release has put these words in its warning
+FROM_A_FILE = "began with weights from a file"
 REASONS = {
     SEEN_IMAGENET: "weights pretrained on ImageNet",
-    "trained on other data or other splits": "weights trained on classes that were not recorded",
+    OTHER_DATA: "weights trained on classes that were not recorded",
+    FROM_A_FILE: "weights from a file whose classes are not known",
 }
+WEIGHTS_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl")
+NOT_IN_IMAGENET = ("glyphs", "omniglot")
 
 
 def possible_leaks(record: Mapping[str, Any]) -> list[str]:
@@ -22,5 +40,98 @@ def possible_leaks(record: Mapping[str, Any]) -> list[str]:
     return [reason for words, reason in REASONS.items() if any(words in one for one in record.get("warnings", []))]
 
 
-def inherited_warnings(run: RunFolder) -> list[str]:
-    return [one for one in run.record().get("warnings", []) if one == OTHER_DATA or SEEN_IMAGENET in one]
+def leak_warnings(seen: Seen, setup: Setup, data_fingerprint: str) -> list[str]:
+    """Of what the weights have seen that cannot be compared with this data's classes."""
+    if not setup.settings.data.has_classes:
+        return []
+    warnings = setup.model_warnings()
+    if "imagenet" in seen.outside and not warnings and setup.settings.data.name not in NOT_IN_IMAGENET:
+        warnings.append(f"The model's pretrained weights have probably {SEEN_IMAGENET}, which may hold these classes.")
+    if "file" in seen.outside:
+        warnings.append(f"The model {FROM_A_FILE}, which may have been trained on these classes.")
+    if set(seen.unrecorded) - {data_fingerprint}:
+        warnings.append(f"These weights were {OTHER_DATA}, whose classes cannot be compared with these.")
+    return warnings
+
+
+def seen_in_training(settings: Settings, episodes: EpisodeSource, pretrains: bool) -> Seen:
+    """What this run adds to the record of the weights that it starts from."""
+    seen = Seen(outside=_outside(settings.model))
+    if settings.data.has_classes and (settings.steps or pretrains or settings.model.has("prior_images")):
+        seen |= _classes_of(episodes, place_of(settings.data), validates=settings.steps > 0)
+    return seen
+
+
+def seen_by(checkpoint: Checkpoint, folder: RunFolder, cache: str) -> Seen:
+    """Its record or, if it has none, as much as its run and the caches tell.
+
+    Call it before the data is opened, which replaces the store of files that have changed.
+    """
+    if checkpoint.seen is not None:
+        return checkpoint.seen
+    settings, record = checkpoint.settings, folder.record()
+    reasons, has_learned = possible_leaks(record), settings.steps or settings.pretrain.epochs
+    seen = Seen(outside=_outside(settings.model) + ("imagenet",) * (REASONS[SEEN_IMAGENET] in reasons))
+    if REASONS[OTHER_DATA] in reasons:
+        seen |= Seen(unrecorded=("that of its init_from",))
+    if settings.data.has_classes and (has_learned or settings.model.has("prior_images") or settings.init_from):
+        seen |= _from_the_caches(checkpoint, cache) or Seen(unrecorded=(checkpoint.data_fingerprint,))
+    return seen
+
+
+def beside(seen: Seen, episodes: EpisodeSource, data: DataSettings) -> Seen:
+    """The record, for comparing with this data. It may be the very data whose classes were not recorded."""
+    if not episodes.classes("train"):  # nothing tells whether Tasksets hold a recorded class
+        return seen | Seen(unrecorded=("that which has names",) * bool(seen.trained))
+    if episodes.fingerprint not in seen.unrecorded:
+        return seen
+    others = tuple(one for one in seen.unrecorded if one != episodes.fingerprint)
+    return replace(seen, unrecorded=others) | _classes_of(episodes, place_of(data), validates=True)
+
+
+def place_of(data: DataSettings) -> str:
+    """Within one place, a class's number stays its name when pictures or classes are added."""
+    if data.is_generated or data.name == "taskset":
+        return f"{data.name} {data.seed}"
+    return str(with_absolute_paths(data).root)
+
+
+def _classes_of(episodes: EpisodeSource, place: str, validates: bool) -> Seen:
+    if not (trained := episodes.classes("train")):
+        return Seen(unrecorded=(episodes.fingerprint,))
+    return Seen(recorded(trained, place), recorded(episodes.classes("val") if validates else [], place))
+
+
+def _outside(model: ModelSettings) -> tuple[str, ...]:
+    if is_pretrained(model):
+        return ("imagenet",)
+    return ("file",) * any(text.lower().endswith(WEIGHTS_FILES) for text in _texts(model.args))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def _from_the_caches(checkpoint: Checkpoint, cache: str) -> Seen | None:
+    """What a store has told is kept in the cache, since the store itself may be about to go."""
+    data, fingerprint = checkpoint.settings.data, checkpoint.data_fingerprint
+    caches = list(dict.fromkeys(Path(os.path.expanduser(one)) for one in (cache, data.cache)))
+    kept = [folder / "seen" / f"{fingerprint}.json" for folder in caches]
+    for path in kept:
+        with contextlib.suppress(MetasplitError):
+            return Seen.read(path)
+    stores = [manifest.parent for folder in caches for manifest in sorted(folder.glob(f"*/{MANIFEST}"))]
+    for folder in [*stores, Path(data.root)] if data.root else stores:
+        with contextlib.suppress(MetasplitError):
+            if read_manifest(folder)["fingerprint"] == fingerprint:
+                place = data.root or f"{data.name} {data.seed}"
+                seen = _classes_of(ImageEpisodes(Store(folder), data), place, validates=True)
+                with contextlib.suppress(MetasplitError):  # the cache may be read-only
+                    if folder in stores:
+                        seen.write(folder.parent / "seen" / f"{fingerprint}.json")
+                return seen
+    return None

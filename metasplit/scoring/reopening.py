@@ -6,12 +6,13 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
-from metasplit.config.identity import code_entries, own_code
+from metasplit.config.changed_code import changed_code
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup, hardware_of, set_up
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
+from metasplit.runtime.hardware import resolve_device
 from metasplit.schema import build, flatten, merge, roles
 from metasplit.scoring.checks import check_weights_fit
 
@@ -26,13 +27,14 @@ class Reopened:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.is_finished = folder, folder.is_finished
         self.checkpoint: Checkpoint = folder.load_best("run", unfinished=True)
-        trained, identity = self.checkpoint.settings, folder.record()["identity"]
-        self.code = code_entries(own_code(trained))
-        self.changed_code = {key: value for key, value in self.code.items() if identity.get(key, value) != value}
+        trained, record = self.checkpoint.settings, folder.record()
+        self.identity: dict[str, Any] = record["identity"]
+        device = resolve_device("auto" if trained.device != "cpu" else "cpu")
+        self.changed_code = changed_code(trained, record, device)
         self.warnings = [
             f"The code of {name} has changed since this run was trained."
-            for group, name in (("method", trained.method.rule), ("model", trained.model._target_))
-            if any(key.startswith(group) for key in self.changed_code)
+            for key, name in (("method.source", trained.method.rule), ("model.source", trained.model._target_))
+            if key in self.changed_code
         ]
         if not self.is_finished:
             self.warnings.append(

@@ -15,19 +15,21 @@ from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
 from metasplit.data.open_episodes import on_trial
 from metasplit.errors import MetasplitError
-from metasplit.files import RUN_FORMAT_VERSION, refuse_inside, write_json
+from metasplit.files import RUN_FORMAT_VERSION, json_bytes, refuse_inside
+from metasplit.outputs import check_output, write_output
+from metasplit.runs.checkpoint import EXPORTED_CLASSES
 from metasplit.runs.folder import RunFolder, folders_under
-from metasplit.runs.lineage import inherited_warnings
+from metasplit.runs.lineage import beside, leak_warnings, seen_by
 from metasplit.runs.results import describe_scoring
 from metasplit.runtime.processes import Processes
 from metasplit.schema import flatten, merge, recorded
 from metasplit.scoring.checks import check_splits
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
+from metasplit.scoring.new_classes import classes_to_leave_out, left_out_warnings, without
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
 EPISODE_KEYS: tuple[str, ...] = ("way", "shot", "eval.*", "data.name", "data.root", "data.lists", "data.cache")
 OTHER_DATA_KEYS = ("data.seed", "data.holdout", "data.noise")
-OTHER_DATA = "This run was trained on other data or other splits, which may hold some of these classes."
 
 Evaluation = dict[str, Any]
 
@@ -47,6 +49,8 @@ def rescore(
         raise MetasplitError(f"split must be val, test or all, not {split!r}.")
     if output and (output.suffix.lower() != ".json" or _is_part_of_a_run(output)):
         raise MetasplitError(f"output={output} must name a .json file, and not one that a run consists of.")
+    if output:
+        check_output(output)
     changes = nested(overrides)
     listed = {key: changes[key] for key in ("way", "shot") if isinstance(changes.get(key), list | tuple | range)}
     variants = [changes | dict(zip(listed, values, strict=True)) for values in itertools.product(*listed.values())]
@@ -64,7 +68,7 @@ def rescore(
     is_single = is_one_run and not listed
     if output and evaluations and Processes(torch.device("cpu")).is_rank_zero:
         content = evaluations[0] if is_single else {"evaluations": evaluations}
-        write_json(output, {"format_version": RUN_FORMAT_VERSION, **content})
+        write_output(output, json_bytes({"format_version": RUN_FORMAT_VERSION, **content}))
     if failures:
         causes = "".join(f"\n  {run}: {cause}" for run, cause in failures)
         raise MetasplitError(f"{len(failures)} of {len(folders)} runs were not scored:{causes}")
@@ -105,18 +109,23 @@ def _evaluate(
             f"{run.folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`."
         )
     setups = [run.set_up(settings) for settings in all_settings]
+    seen = seen_by(run.checkpoint, run.folder, data.cache)
     with on_trial(data, given) as episodes:
         is_other = episodes.fingerprint != run.checkpoint.data_fingerprint
         if is_other and not (names_data or run.folder.is_export):  # few have the very copy that it was trained on
+            or_other = f", or add data={data.name} to score the run on the classes there that are new to it"
             raise MetasplitError(
-                f"The data at {data.root} is not what {run.folder.path} was trained on. Set data.root to that data, "
-                f"or add data={data.name} to score the run on other data."
+                f"The data at {data.root} is not what {run.folder.path} was trained on. Set data.root to that "
+                f"data{or_other * (not seen.unrecorded)}."
             )
-        if split == ALL and not is_other:
-            raise MetasplitError("split=all would score the classes that this run was trained on. Give other data.")
+        seen = beside(seen, episodes, data)
+        left_out = classes_to_leave_out(seen, all_settings[0], episodes, [split])
+        if split == ALL and left_out and not is_other:
+            raise MetasplitError("split=all would score the classes that this run was trained on. Set split=test.")
         for settings in all_settings:
-            check_splits(settings, episodes, [split])
-    warnings = episodes.leaks() + setups[0].model_warnings() + inherited_warnings(run.folder) + [OTHER_DATA] * is_other
+            check_splits(settings, without(left_out, settings, episodes), [split])
+    episodes = without(left_out, all_settings[0], episodes)
+    warnings = episodes.leaks() + leak_warnings(seen, setups[0], episodes.fingerprint) + left_out_warnings(left_out)
     for warning in (warnings := list(dict.fromkeys(warnings))):
         logger.warning(warning)
 
@@ -136,6 +145,7 @@ def _evaluate(
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
             "warnings": run.warnings + warnings,
+            "left_out_classes": left_out,
             "protocol": protocol,
             "per_episode": scores.episodes,
             "per_episode" + TRANSDUCTIVE: scores.transductive and scores.transductive.episodes,
@@ -179,7 +189,11 @@ def _settings(run: Reopened, changes: dict[str, Any], names_data: bool) -> Setti
 def _protocol(run: Reopened, settings: Settings, scoring: dict[str, Any], is_other: bool) -> dict[str, Any]:
     """All that sets this score apart from the run's others. Its hash names the file."""
     protocol = {key: scoring[key] for key in ("way", "shot", "lam", "precision", "tf32")}
-    protocol |= {"model.source": run.code.get("model.source"), "inner.lr": settings.inner.lr, **recorded(settings.eval)}
+    protocol |= {
+        "model.source": run.identity.get("model.source"),
+        "inner.lr": settings.inner.lr,
+        **recorded(settings.eval),
+    }
     protocol |= run.changed_code
     if is_other:
         protocol["data.fingerprint"] = scoring["data_fingerprint"]
@@ -190,4 +204,9 @@ def _protocol(run: Reopened, settings: Settings, scoring: dict[str, Any], is_oth
 
 def _is_part_of_a_run(path: Path) -> bool:
     folder = RunFolder(path.parent)
-    return folder.is_run and path in (folder.results, folder.episodes, folder.description)
+    return folder.is_run and path in (
+        folder.results,
+        folder.episodes,
+        folder.description,
+        folder.path / EXPORTED_CLASSES,
+    )

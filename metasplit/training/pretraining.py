@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from metasplit.config.identity import Identity, before_the_episodes, short_hash
+from metasplit.config.identity import before_the_episodes, short_hash
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
@@ -21,7 +21,7 @@ from metasplit.runs.progress import Progress
 from metasplit.runtime.processes import Processes
 from metasplit.runtime.signals import DeferredSignals
 from metasplit.training.optimizer import OuterState
-from metasplit.training.origin import Origin, refuse_unverified
+from metasplit.training.origin import Origin
 from metasplit.training.pretraining_step import PretrainingStep, pretraining_steps
 from metasplit.training.step import Figures
 
@@ -54,11 +54,13 @@ def pretrain(setup: Setup, episodes: EpisodeSource, origin: Origin) -> Pretraine
     name = f"{settings.data.name}_{settings.model.name}_images{images}_seed{settings.seed}_"
     folder = RunFolder(Path(settings.out, "pretraining", re.sub(r"[^\w.-]", "-", name) + short_hash(entries)))
     with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
-        if processes.from_rank_zero(folder.has_weights):
-            refuse_unverified(Identity(entries, origin.identity.unreadable), folder)
         stored = processes.is_rank_zero and folder.has_weights
         start = processes.from_rank_zero(Resumable.load(folder.last) if stored else None)
-        weights, seconds = Pretrainer(setup, episodes, folder, entries, start or origin.start).run()
+        described = {
+            "identity": entries,
+            "probes": {part: one for part, one in origin.probes.items() if part == "model"},
+        }
+        weights, seconds = Pretrainer(setup, episodes, folder, described, start or origin.start).run()
     initial = setup.model.initial_weights(settings.train_shape[0], settings.seed)
     return Pretrained(weights | {name: initial[name] for name in setup.model.head}, seconds)
 
@@ -69,10 +71,10 @@ class Pretrainer:
         setup: Setup,
         episodes: EpisodeSource,
         folder: RunFolder,
-        entries: dict[str, Any],
+        described: dict[str, Any],
         start: Checkpoint | None,
     ) -> None:
-        self._setup, self._episodes, self._folder, self._entries = setup, episodes, folder, entries
+        self._setup, self._episodes, self._folder, self._described = setup, episodes, folder, described
         self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
         self._signals = DeferredSignals()
         if start:
@@ -99,7 +101,7 @@ class Pretrainer:
         progress, steps, batch = self._progress, self._step.steps, self._setup.settings.pretrain.batch
         logger.info("Pre-training for %d steps of %d images, in %s", steps, batch, self._folder.path)
         if self._processes.is_rank_zero:
-            self._folder.write(self._folder.path / "pretraining.json", {"identity": self._entries, "steps": steps})
+            self._folder.write(self._folder.path / "pretraining.json", self._described | {"steps": steps})
         self._started, self._saved = time.monotonic() - progress.seconds, time.monotonic()
         self._last_log, quiet = (progress.step, time.monotonic()), not self._processes.is_rank_zero
         with progress_bar(desc="pretrain", total=steps, initial=progress.step, unit="step", quiet=quiet) as bar:

@@ -29,10 +29,11 @@ from metasplit.runtime.processes import Processes
 from metasplit.runtime.signals import DeferredSignals
 from metasplit.scoring.checks import check_splits
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer, Scores, format_score
+from metasplit.scoring.new_classes import without
 from metasplit.training.forecast import announce_duration
 from metasplit.training.health import Monitor, closing_warnings
 from metasplit.training.optimizer import OuterState, outer_rate
-from metasplit.training.origin import Origin, find_folder, find_twin, origin_of, refuse_unverified, starting_checkpoint
+from metasplit.training.origin import Origin, find_twin, origin_of, starting_checkpoint
 from metasplit.training.passes import backward_passes
 from metasplit.training.pretraining import Pretrained, pretrain, pretrained_images
 from metasplit.training.prior import check_prior, measure_prior
@@ -60,14 +61,12 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         setup = replace(setup, settings=(settings := within_most_epochs(settings, episodes)))
     pretrains, processes = pretrained_images(setup, episodes) > 0, Processes(setup.hardware.device)
     check_prior(setup, episodes)
-    origin = origin_of(setup, episodes.fingerprint, start)
-    folder = processes.from_rank_zero(find_folder(origin.identity, settings.out))
+    origin = origin_of(setup, episodes, start, pretrains)
+    episodes = without(origin.left_out, settings, episodes)
+    folder = RunFolder(Path(settings.out, origin.identity.folder_name()))
 
     with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
-        finished, begun = processes.from_rank_zero((folder.is_finished, folder.has_weights))
-        if finished or begun:
-            refuse_unverified(origin.identity, folder)
-        if finished:
+        if processes.from_rank_zero(folder.is_finished):
             logger.info("This run is already done.")
             if (precision := folder.record()["precision"]) != setup.hardware.precision:
                 logger.warning("It ran in %s, which the first release could choose for precision=auto.", precision)
@@ -99,8 +98,8 @@ class Trainer:
         self, setup: Setup, episodes: EpisodeSource, folder: RunFolder, origin: Origin, pretrained: Pretrained | None
     ) -> None:
         self._setup, self._settings, self._episodes, self._folder = setup, setup.settings, episodes, folder
-        self._identity, start = origin.identity.entries, origin.start
-        warnings = episodes.leaks() + setup.plan.warnings() + setup.model_warnings() + origin.warnings
+        self._origin, start = origin, origin.start
+        warnings = episodes.leaks() + setup.plan.warnings() + origin.warnings
         self._warnings = list(dict.fromkeys(warnings))
         self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
         self._signals = DeferredSignals()
@@ -151,11 +150,11 @@ class Trainer:
         if not self._processes.is_rank_zero:
             return Board(None)
         folder.error.unlink(missing_ok=True)
-        folder.describe(settings, self._identity, self._warnings)
+        folder.describe(settings, self._origin.described() | {"warnings": self._warnings})
         if folder.last.is_file():
             return Board(folder.path, self._resumed_from)
         board = Board(folder.path)
-        board.describe(self._identity, self._step.tasks([0]), settings.train_shape[0])
+        board.describe(self._origin.identity.entries, self._step.tasks([0]), settings.train_shape[0])
         for summary in self._progress.history:  # of the run that this one goes on from
             board.scores("val", summary, summary["step"])
         return board
@@ -238,7 +237,7 @@ class Trainer:
         folder.write(
             folder.episodes, {"val": best.episodes} | {name: one and one.episodes for name, one in tests.items()}
         )
-        folder.write(folder.results, results | {"images_seen": images, "identity": self._identity})
+        folder.write(folder.results, results | {"images_seen": images} | self._origin.described())
         for name, scores in tests.items():  # only now, or a run killed just before would log them twice
             if scores:
                 self._board.scores(name, scores.summary, self._settings.steps)
@@ -266,7 +265,9 @@ class Trainer:
 
     def _checkpoint(self, step: int, learned: Learned) -> Checkpoint:
         precision, fixed = self._setup.hardware.precision, self._setup.model.fixed_state()
-        return Checkpoint(self._settings, precision, self._episodes.fingerprint, step, learned, fixed)
+        return Checkpoint(
+            self._settings, precision, self._episodes.fingerprint, step, learned, fixed, seen=self._origin.seen
+        )
 
     def _skipped_steps(self) -> int:
         return self._progress.step - int(self._state.updates)

@@ -13,7 +13,9 @@ from tests.helpers import make_pictures, write_classes, write_split_folders
 
 @pytest.fixture
 def other_data():
-    return write_split_folders(Path("other"), make_pictures(1, classes=(3, 2, 3), size=20))
+    pictures = make_pictures(1, classes=(3, 2, 3), size=20)
+    named = {split: {f"n1{name[2:]}": x for name, x in classes.items()} for split, classes in pictures.items()}
+    return write_split_folders(Path("other"), named)
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def test_output_takes_the_scores_and_the_run_gets_none(tiny, cli):
 def test_another_data_set_is_scored_on_its_test_classes_or_on_all(tiny, other_data):
     run = metasplit.train(**tiny)
     there = metasplit.evaluate(run, data={"name": "cifar-fs", "root": other_data, "cache": "cache"})
-    assert (there["data"], there["trained_on"]) == ("cifar-fs", "folder") and "other data" in there["warnings"][0]
+    assert (there["data"], there["trained_on"]) == ("cifar-fs", "folder") and there["warnings"] == []
     own = metasplit.train(**tiny | {"data.root": other_data, "eval.val_way": 2, "init_from": run, "steps": 0})
     assert there["test"]["loss"] == own.results["test"]["loss"]
     assert metasplit.evaluate(run, split="all", way=8, data={"name": "folder", "root": other_data})["way"] == 8

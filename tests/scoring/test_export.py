@@ -50,7 +50,7 @@ def test_shipped_weights_serve_as_the_run_does_and_are_never_written_to(run, tin
     assert (scored["test"], scored["path"]) == (run.results["test"], None)
     write_split_folders(Path("another copy"), make_pictures(seed=1))
     cli("evaluate", "run=shipped:name", "data.root=another copy", "output=scores.json")
-    assert "trained on other data" in Path("scores.json").read_text(encoding="utf-8")
+    assert '"left_out_classes": {}' in Path("scores.json").read_text(encoding="utf-8")
     started = (metasplit.train(**tiny | {"steps": 0, "init_from": start}) for start in ("shipped:name", str(run.path)))
     assert len({one.path for one in started}) == 1
     assert "Use init_from" in cli("train", "extend=shipped:name", "steps=9", fails=True)

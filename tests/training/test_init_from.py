@@ -8,39 +8,37 @@ import pytest
 import metasplit
 from metasplit.errors import MetasplitError
 from metasplit.models.pretrained import SEEN_IMAGENET
-from metasplit.runs.lineage import OTHER_DATA
+from metasplit.runs.lineage import OTHER_DATA, possible_leaks
 from metasplit.runs.results import KEPT_THE_START
-from metasplit.scoring import rescoring
-from tests.helpers import make_pictures, write_split_folders
+from tests.helpers import write_split_folders
+from tests.runs.test_seen_classes import without_its_record
 
 
-@pytest.fixture
-def elsewhere():
-    return {"data.root": str(write_split_folders(Path("other"), make_pictures(1)).resolve())}
-
-
-def test_a_leak_follows_the_weights_through_init_from_extend_export_and_evaluate(tiny, cli, elsewhere):
-    first = metasplit.train(**tiny)
-    (first.path / "results.json").write_text(json.dumps(first.results | {"warnings": [SEEN_IMAGENET, "of training"]}))
-    second = metasplit.train(**tiny | elsewhere, init_from=first)
+def test_the_warnings_of_a_run_without_a_record_follow_its_weights_into_the_card(tiny, cli):
+    first = without_its_record(metasplit.train(**tiny))
+    warnings = [SEEN_IMAGENET, f"init_from was {OTHER_DATA}", "of training"]
+    (first.path / "results.json").write_text(json.dumps(first.results | {"warnings": warnings}))
+    second = metasplit.train(**tiny, init_from=first)
     cli("export", f"run={second.path}", "output=exported")
-    third = metasplit.train(**tiny | elsewhere, init_from="exported")
+    third = metasplit.train(**tiny, init_from="exported")
     longer = metasplit.train(extend=third, steps=5)
     for scored in (second.results, third.results, longer.results, metasplit.evaluate(longer, shot=2)):
-        assert scored["warnings"][:2] == [SEEN_IMAGENET, OTHER_DATA] and "of training" not in scored["warnings"]
-        assert scored["warnings"].count(OTHER_DATA) == 1
+        assert len(possible_leaks(scored)) == 2 and "of training" not in scored["warnings"]
+    assert OTHER_DATA in Path("exported/README.md").read_text(encoding="utf-8")
 
 
 def test_a_card_marks_the_scores_that_evaluate_warned_of(tiny, cli, pictures):
     run = metasplit.train(**tiny)
-    leaky = write_split_folders(Path("leaky"), pictures | {"test": {f"{n}b": x for n, x in pictures["train"].items()}})
+    leaky = write_split_folders(
+        Path("leaky"), pictures | {"test": pictures["test"] | {"copy": pictures["train"]["n00000001"]}}
+    )
     assert metasplit.evaluate(run, shot=2)["warnings"] == []
     metasplit.evaluate(run, data={"name": "folder", "root": leaky})
     cli("export", f"run={run.path}", "output=exported")
     page = Path("exported/README.md").read_text(encoding="utf-8")
     (marked,) = (line for line in page.splitlines() if "**warning" in line)
     assert "data.fingerprint" in marked and "**warning 1** **warning 2**" in marked
-    assert "Warning 1: 44 images are in more than one split" in page and f"Warning 2: {rescoring.OTHER_DATA}" in page
+    assert "Warning 1: 8 images are in more than one split" in page and "Warning 2: These weights have seen 1" in page
 
 
 def test_another_network_is_refused_with_the_keys_that_would_fit(tiny):

@@ -235,15 +235,14 @@ def test_damaged_and_future_files_are_named(tiny):
         metasplit.load_run(run.path)
 
 
-def test_copied_images_and_weights_from_other_splits_are_warned_of(tiny, pictures, tmp_path):
-    clean = metasplit.train(**tiny)
-    copied = {f"copy of {name}": images.repeat(2, 0) for name, images in pictures["train"].items()}
+def test_copied_images_are_warned_of(tiny, pictures, tmp_path):
+    clean, stray = metasplit.train(**tiny), pictures["train"]["n00000001"][:1].repeat(2, 0)
+    copied = {name: np.concatenate([images, stray]) for name, images in pictures["test"].items()}
     root = write_split_folders(tmp_path / "leaky", pictures | {"test": copied})
-    warnings = metasplit.train(**tiny | {"data.root": root, "init_from": clean}).results["warnings"]
-    assert [warning.split(",")[0] for warning in warnings[:3]] == [
-        "44 images are in more than one split",
-        "44 images of val and test repeat another of their class",
-        "init_from was trained on other data or other splits",
+    warnings = metasplit.train(**tiny | {"data.root": root}).results["warnings"]
+    assert [warning.split(",")[0] for warning in warnings[:2]] == [
+        "1 images are in more than one split",
+        "4 images of val and test repeat another of their class",
     ]
     assert not any("images" in warning for warning in clean.results["warnings"])
 

@@ -1,85 +1,125 @@
-"""Calls an `nn.Module` with other weights than its own, for one task."""
+"""Calls an `nn.Module` with other weights than its own."""
 
-import copy
-import traceback
-from collections.abc import Iterable
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.func import vmap
 
-from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.outputs import Place, pick
+from metasplit.models.module_state import ModuleState
+from metasplit.models.plain_forms import (
+    FORMS,
+    PLAIN_ATTENTION,
+    PLAIN_CALLS,
+    WITHOUT_CUDNN,
+    PlainForms,
+    is_narrower,
+    widened,
+)
+
+Function = Callable[..., Any]
+"""Of a module and one task's input tensors. It runs while the module has that task's weights."""
 
 
-def call(module: nn.Module, weights: Weights, inputs: Tensor) -> Any:
-    return functional_call(module, weights, (inputs,))
+@dataclass(frozen=True)
+class Caller:
+    """A module, and what it needs to run right with other weights. Every call leaves it exactly as it was."""
 
+    state: ModuleState
+    least: torch.dtype | None = None
+    """If set, nothing is computed in a narrower type."""
+    caches: frozenset[tuple[str, str]] = frozenset()
+    """The layer and the name of each attribute that is emptied before a call."""
+    modes: Mapping[str, bool] = field(default_factory=dict)
+    """`training`, for the layers that do not run in their own mode. It does not reach the layers inside them."""
+    written: frozenset[str] = frozenset()
+    """The tensors that a call changes in place, so that each task needs its own copy."""
+    outside: Weights = field(default_factory=dict)
+    """The tensors that require a gradient and are reached in a call, but are no parameter of the module."""
+    indirect: frozenset[str] = frozenset()
+    """The tensors that are reached through a closure or a tuple, and so are replaced in each operation."""
+    forms: Mapping[Any, Callable[..., Tensor]] = field(default_factory=lambda: FORMS)
+    _widened: Weights = field(default_factory=dict, init=False)
 
-def logits(place: Place, module: nn.Module, weights: Weights, inputs: Tensor) -> Tensor:
-    return pick(call(module, weights, inputs), place)
+    def but(self, **changes: Any) -> "Caller":
+        return replace(self, **changes)
 
+    def held_outside(self) -> Weights:
+        """`outside` as it is now. The user may have put another tensor in an attribute since."""
+        return {name: self.state.tensors.get(name, value) for name, value in self.outside.items()}
 
-def head_input(head: str, module: nn.Module, weights: Weights, inputs: Tensor) -> Tensor:
-    """The features: what the layer named `head` receives."""
-    seen: list[Tensor] = []
-    with module.get_submodule(head).register_forward_pre_hook(lambda _, arguments: seen.extend(arguments)):
-        call(module, weights, inputs)
-    if len(seen) != 1 or seen[0].shape[:-1] != inputs.shape[:1]:
-        raise MetasplitError(
-            f"This method needs features, so the head {head!r} must run once, on one vector for each example."
+    def call(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Any:
+        with self.lent(weights) as module:
+            return function(module, *inputs)
+
+    def one_by_one(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
+        """The weights and the inputs lead with the task axis, and `function` gives one tensor."""
+        names, parts = list(weights), [_tasks_of(value) for value in (*weights.values(), *inputs)]
+        tasks = zip(*parts, strict=True)
+        return torch.stack(
+            [self.call(function, dict(zip(names, task, strict=False)), task[len(names) :]) for task in tasks]
         )
-    return seen[0]
+
+    def together(
+        self, function: Function, weights: Weights, inputs: Sequence[Tensor], randomness: str = "different"
+    ) -> Tensor:
+        """The same through `vmap`."""
+        own = {name: widened(self.state.tensors[name].detach(), self.least) for name in self.written - weights.keys()}
+        copies = {name: value.expand(len(inputs[0]), *value.shape).clone() for name, value in own.items()}
+        return vmap(lambda *task: self.call(function, *task), randomness=randomness)(weights | copies, tuple(inputs))
+
+    @contextlib.contextmanager
+    def lent(self, weights: Weights) -> Iterator[nn.Module]:
+        """The module with `weights`. No gradient reaches its other tensors."""
+        state, held = self.state, self.outside | self.state.tensors
+        values = {name: weights[name] if name in weights else self._unchanged(name, own) for name, own in held.items()}
+        stand_ins = {id(held[name]): value for name, value in values.items() if value is not held[name]}
+        indirect = {id(held[name]): values[name] for name in self.indirect}
+        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in state.layers.values())
+        with PLAIN_ATTENTION, PLAIN_CALLS, WITHOUT_CUDNN if is_recurrent else contextlib.nullcontext():  # noqa: SIM117
+            with state.lent(stand_ins), PlainForms(self.forms, indirect, self.least):
+                for cache in self.caches:
+                    state.empty(*cache)
+                for name, mode in self.modes.items():
+                    state.layers[name].training = mode
+                yield state.module
+
+    def _unchanged(self, name: str, own: Tensor) -> Tensor:
+        if name in self.state.buffers or name in self.written or own.is_inference():
+            return widened(own.detach(), self.least).clone()
+        if is_narrower(own.dtype, self.least):
+            if name not in self._widened:
+                self._widened[name] = own.detach().to(self.least)
+            return self._widened[name]
+        return own.detach() if own.requires_grad and own.is_leaf else own
 
 
-def passes_head_on(head: str, place: Place, module: nn.Module, inputs: Tensor) -> bool:
-    """Whether the module returns the very tensor that a plain head gave, so that the head can be run without it."""
-    layer, seen = module.get_submodule(head), []
-    plain = type(layer) is nn.Linear and not layer._forward_hooks
-    with layer.register_forward_hook(lambda _, __, result: seen.append((result, result._version))), torch.no_grad():
-        outputs = pick(module(inputs), place)
-    return plain and len(seen) == 1 and seen[0][0] is outputs and seen[0][1] == outputs._version
-
-
-def copy_of(module: nn.Module, sharing: Iterable[Tensor] = ()) -> nn.Module:
-    """A deep copy, but for the tensors in `sharing`."""
-    memo: dict[int, Any] = {id(tensor): tensor for tensor in sharing}
-    attributes = [(layer, *item) for layer in module.modules() for item in vars(layer).items()]
-    # What a layer has computed and kept, as `weight_norm` does, cannot be copied with its graph.
-    memo |= {id(v): v.detach() for _, _, v in attributes if isinstance(v, Tensor) and not v.is_leaf}
+@contextlib.contextmanager
+def seeded(state: ModuleState, device: torch.device, seed: int = 0) -> Iterator[None]:
+    """The same random numbers each time, from whichever generator the module draws. None of them moves on."""
+    own = [(generator, generator.get_state()) for generator in state.generators]
+    pythons, numpys, gpus = random.getstate(), np.random.get_state(), [device] * (device.type == "cuda")
     try:
-        return copy.deepcopy(module, dict(memo))
-    except Exception as error:
-        memo |= {id(layer): layer for layer in module.modules()}
-        layer, name = next(((o, n) for o, n, value in attributes if not _copies(value, memo)), (module, "state"))
-        raise MetasplitError(
-            f"{describe(module, layer)} cannot be copied, because of its {name!r}: {first_line(error)} "
-            "Keep that outside the module."
-        ) from error
+        with torch.random.fork_rng(gpus):
+            random.seed(seed)
+            np.random.seed(seed)
+            on_gpu = [torch.cuda.default_generators[gpu.index] for gpu in gpus]
+            for generator in (torch.default_generator, *on_gpu, *state.generators):
+                generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+        for generator, before in own:
+            generator.set_state(before)
 
 
-def describe(module: nn.Module, layer: nn.Module) -> str:
-    """The subject of a sentence about one of the module's layers."""
-    name = next((name for name, other in module.named_modules() if other is layer), "")
-    kind = type(getattr(layer, "wrapped", layer)).__name__
-    return f"The layer {name!r} ({kind})" if name else f"The model ({kind})"
-
-
-def layer_that_raised(module: nn.Module, error: BaseException) -> nn.Module | None:
-    layers = {id(layer): layer for layer in module.modules()}
-    running = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((layers[key] for key in reversed(running) if key in layers), None)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".") + "."
-
-
-def _copies(value: object, memo: dict[int, Any]) -> bool:
-    try:
-        copy.deepcopy(value, dict(memo))
-    except Exception:
-        return False
-    return True
+def _tasks_of(tensor: Tensor) -> list[Tensor]:
+    """Not `unbind`, whose results no layer may change in place."""
+    return [tensor[task] for task in range(len(tensor))]

@@ -1,176 +1,147 @@
-"""Finds out whether a user's module can be differentiated, once and twice, and which layer is to blame if not."""
+"""A function's derivatives along fixed random directions, by autograd and by finite differences."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor
 
-from metasplit.errors import MetasplitError
-from metasplit.models.base import Weights
-from metasplit.models.calling import copy_of, describe, first_line, layer_that_raised
-from metasplit.models.outputs import tensors_in
+from metasplit.models.nested import tensors_of
 
-Call = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
-STEP = 1e-7
+Differentiable = Callable[[list[Tensor]], Tensor]
 
-
-def second_order_fault(module: nn.Module, weights: Weights, run: Callable[[Weights], Tensor]) -> str | None:
-    """What to say if a method asks for second derivatives; None if they are right. Wrong first ones are refused.
-
-    `run` calls `module` with the weights that it is given.
-    """
-    leaves = {name: value.detach().requires_grad_() for name, value in weights.items()}
-    with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"):
-        calls, outputs = _differentiate_once(module, leaves, run)
-        try:
-            _differentiate_twice(outputs, list(leaves.values()))
-            culprit = _first(calls, _has_wrong_curvature) if _uses_own_function(outputs) else None
-        except Exception:
-            culprit = _first(calls, lambda call: _fails(call, _differentiate_twice)) or module
-    if culprit is None:
-        return None
-    return (
-        f"{describe(module, culprit)} cannot be differentiated twice, and this method needs that. Replace it, "
-        "or use method=train-train, fomaml, reptile or anil."
-    )
+# Each step and its tolerance. The first is so short that it rarely crosses a kink of ReLU or max-pooling, and the
+# second serves if it did. The long one is for functions that round to float32 inside.
+SHORT_STEPS, LONG_STEP = ((1e-9, 1e-3), (1e-11, 1e-3)), (1e-3, 2e-2)
+TOLERANCE = 1e-3
+FLOOR = 1e-2  # of the tolerance on all the tensors together: a tensor of rounding errors is not judged by its own size
 
 
-def _differentiate_once(
-    module: nn.Module, leaves: Weights, run: Callable[[Weights], Tensor]
-) -> tuple[list[Call], Tensor]:
-    """The calls that a gradient passes through, each layer before those that hold it, and the outputs."""
-    calls: list[Call] = []
+class Differences(NamedTuple):
+    """What finite differences confirm."""
 
-    def record(layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> None:
-        if any(value.requires_grad for _, value in tensors_in(result)):
-            calls.append((layer, arguments, keywords))
-
-    def refuse(layer: nn.Module, _: Any) -> None:  # by now the layer has its own weights again, not the task's
-        raise MetasplitError(
-            f"{describe(module, layer)} runs again in the backward pass. Turn its gradient checkpointing off."
-        )
-
-    own: Weights = {name: module.get_parameter(name) for name in leaves}
-    layers = [layer for layer in module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
-    try:
-        with _requiring_gradients(own), contextlib.ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True))
-            outputs = run(leaves)
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(refuse))
-            sources = [*own.values(), *leaves.values()]
-            found = torch.autograd.grad(outputs.sum(), sources, allow_unused=True, retain_graph=True)
-    except MetasplitError:
-        raise
-    except Exception as error:
-        culprit = layer_that_raised(module, error) or _first(calls, lambda call: _fails(call, _gradient)) or module
-        raise MetasplitError(f"{describe(module, culprit)} cannot be differentiated: {first_line(error)}") from error
-    for name, gradient in zip(own, found, strict=False):
-        if gradient is not None:
-            raise MetasplitError(
-                f"The model reaches its weight {name!r} through a lambda, a list or a script, which cannot be copied "
-                "for each task. Use it as an attribute, in a method of the module."
-            )
-    return calls, outputs
+    first: bool
+    """The gradient is the slope of the outputs. A detach or a straight-through estimator makes it differ on purpose."""
+    second: bool
+    """Differentiating the gradient gives its slope."""
 
 
-@contextlib.contextmanager
-def _requiring_gradients(weights: Weights) -> Iterator[None]:
-    try:
-        for value in weights.values():
-            value.requires_grad_(True)
-        yield
-    finally:
-        for value in weights.values():
-            value.requires_grad_(False)
+def flat(value: Any) -> Tensor:
+    """All the floating-point numbers in a tensor, or in a tuple, mapping or record of them."""
+    real = [torch.view_as_real(part) if part.is_complex() else part for part in tensors_of(value)]
+    return torch.cat([part.flatten() for part in real if part.is_floating_point()] or [torch.zeros(0)])
 
 
-def _gradient(outputs: Tensor, sources: list[Tensor], graph: bool = False) -> list[Tensor]:
-    found = torch.autograd.grad(outputs.square().sum(), sources, create_graph=graph, allow_unused=True)
-    return [gradient for gradient in found if gradient is not None]
+def noise(likes: Iterable[Tensor], seed: int) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(like.shape, generator=generator).to(like) for like in likes]
 
 
-def _differentiate_twice(outputs: Tensor, sources: list[Tensor]) -> None:
-    # Not `autograd.grad`, which passes over a `once_differentiable` function without a word.
-    torch.stack([gradient.sum() for gradient in _gradient(outputs, sources, graph=True)]).sum().backward()
+def size_of(tensor: Tensor) -> float:
+    """The root mean square. A tensor that starts at or near zero, which hides what lies before it, counts as 0.5."""
+    size = float(tensor.detach().double().square().mean().sqrt())
+    return size if size > 1e-3 else 0.5
 
 
-def _first(calls: list[Call], faulty: Callable[[Call], bool]) -> nn.Module | None:
-    return next((call[0] for call in calls if faulty(call)), None)
+def nearby(tensors: Sequence[Tensor], distance: float, seed: int = 1) -> list[Tensor]:
+    """A point in general position, where no two values tie and none is zero. No value changes its sign."""
+    steps = [distance * size_of(one) * step.abs() for one, step in zip(tensors, noise(tensors, seed), strict=True)]
+    return [one.detach() + step.copysign(one.detach()) for one, step in zip(tensors, steps, strict=True)]
 
 
-def _alone(call: Call, dtype: torch.dtype | None = None) -> tuple[Callable[[Tensor], Tensor], Tensor, list[Tensor]]:
-    """A copy of the layer as a function of its first input, that input, and the copy's weights."""
-    original, (first, *others), keywords = call
-    layer = copy_of(original).to(dtype or first.dtype).requires_grad_()
-    rest = [other.detach().to(dtype or other.dtype) if _is_real(other) else other for other in others]
-
-    def function(x: Tensor) -> Tensor:
-        results = tensors_in(layer(x.clone(), *rest, **keywords))
-        return torch.cat([value.flatten() for _, value in results if value.is_floating_point()])
-
-    return function, first.detach().to(dtype or first.dtype).requires_grad_(), list(layer.parameters())
+def leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone().requires_grad_() for tensor in tensors]
 
 
-def _fails(call: Call, differentiate: Callable[[Tensor, list[Tensor]], object]) -> bool:
-    try:
-        function, x, weights = _alone(call)
-        outputs = function(x)
-    except Exception:
-        return False  # it cannot be tried alone, so the layer that holds it is named
-    try:
-        differentiate(outputs, [x, *weights])
-    except Exception:
-        return True
-    return False
+def gradients(outputs: Tensor, sources: list[Tensor], pull: Tensor | None = None, graph: bool = False) -> list[Tensor]:
+    """Of the outputs weighted by `pull`, which by default is the same noise each time."""
+    if not (outputs.requires_grad and sources):
+        return [torch.zeros_like(source) for source in sources]
+    pull = noise([outputs], 2)[0] if pull is None else pull
+    found = torch.autograd.grad(outputs, sources, pull, create_graph=graph, materialize_grads=True)
+    return [gradient.to_dense() for gradient in found]
 
 
-def _has_wrong_curvature(call: Call) -> bool:
-    """A backward that a user wrote may use values from outside the graph. Finite differences show that."""
-    try:
-        function, x, _ = _alone(call, torch.float64)
-        if not _uses_own_function(outputs := function(x)):
-            return False
-    except Exception:
-        return False
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=generator).to(like)
-
-    def differs() -> bool:
-        across, along, pull, pull_change = noise(x), noise(x), noise(outputs), noise(outputs)
-
-        def slope(t: Tensor) -> Tensor:
-            moved = x + t * along
-            (gradient,) = torch.autograd.grad(function(moved), moved, pull + t * pull_change, create_graph=True)
-            return (gradient * across).sum()
-
-        t = x.new_zeros(()).requires_grad_()
-        value, measured = slope(t), (slope(t + STEP) - slope(t - STEP)) / (2 * STEP)
-        claimed = torch.autograd.grad(value, t, materialize_grads=True)[0] if value.requires_grad else 0 * t
-        return not torch.isclose(claimed, measured, rtol=1e-3, atol=1e-6)
-
-    try:
-        return all(differs() for _ in range(3))  # one step may cross a kink
-    except RuntimeError:
-        return False  # no gradient reaches its input, or its backward has no float64
+def by_autograd(function: Differentiable, point: Sequence[Tensor], twice: bool) -> list[Tensor]:
+    """The outputs, the gradients and, if `twice`, their derivatives along one direction."""
+    sources = leaves(point)
+    outputs = function(sources)
+    pull = noise([outputs], 2)[0].requires_grad_(twice)
+    first = gradients(outputs, sources, pull, graph=twice)
+    return [outputs.detach(), *first, *(_along(first, _direction(point, first), [*sources, pull]) if twice else ())]
 
 
-def _uses_own_function(outputs: Tensor) -> bool:
-    seen, waiting = set(), [outputs.grad_fn]
+def first_to_differ(
+    found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = TOLERANCE, rounding: float = 0
+) -> int | None:
+    """The position of a tensor that differs. Where the expected one is not finite, nothing can be said."""
+    sizes = [float(one.detach().double().norm()) for one in expected]
+    floor = FLOOR * tolerance * max((size for size in sizes if size < float("inf")), default=0) + rounding
+    for position, (one, other, size) in enumerate(zip(found, expected, sizes, strict=True)):
+        if one.shape != other.shape:
+            return position
+        if size < float("inf") and not (one.double() - other).detach().norm() <= tolerance * size + floor:
+            return position
+    return None
+
+
+def by_differences(function: Differentiable, point: Sequence[Tensor], in_float64: bool) -> Differences:
+    """Compares what `by_autograd` gives with one further gradient, a short way along its direction."""
+    results, count = by_autograd(function, point, twice=True), len(point)
+    outputs, first, second, moved = results[0], results[1 : count + 1], results[count + 1 : -1], results[-1]
+    direction, pull, sizes = _direction(point, first), noise([outputs], 2)[0], [size_of(one) for one in point]
+    claimed = sum((gradient.detach() * step).sum() for gradient, step in zip(first, direction, strict=True))
+    # The second derivative in the pull is how the outputs move, which must agree with the gradient itself.
+    is_consistent = _is_sum(claimed, pull * moved, TOLERANCE)
+
+    def scaled(tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [size * one.detach() for size, one in zip(sizes, tensors, strict=True)]
+
+    def compare(step: float, tolerance: float) -> Differences:
+        there = [one + step * along for one, along in zip(point, direction, strict=True)]
+        after = by_autograd(function, there, twice=False)
+        slope, *slopes = ((new - old.detach()) / step for new, old in zip(after, [outputs, *first], strict=True))
+        rounding = 100 * torch.finfo(outputs.dtype).eps / step * float(flat(scaled(first)).norm())
+        is_right = first_to_differ(scaled(second), scaled(slopes), tolerance, rounding) is None
+        return Differences(_is_sum(claimed, pull * slope, tolerance / 10), is_right and is_consistent)
+
+    steps = list(SHORT_STEPS) if in_float64 else [LONG_STEP]
+    found = compare(*steps.pop(0))
+    for step in steps + [LONG_STEP] * (in_float64 and not found.first):
+        found = found if found.second else found._replace(second=compare(*step).second)
+    return found
+
+
+def graph_nodes(outputs: Iterable[Tensor], stops: Collection[Any]) -> set[Any]:
+    """The nodes of the outputs' graph, but for `stops` and those that lie behind them."""
+    seen, waiting = set(), [_node_of(one) for one in outputs]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        if (node := waiting.pop()) is not None and node not in seen and node not in stops:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return any(isinstance(node, BackwardCFunction) for node in seen)
+    return seen
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def leaves_reached(outputs: Iterable[Tensor], ends: Iterable[Tensor] = ()) -> list[Tensor]:
+    """The tensors that a backward pass would give a gradient, other than through `ends`."""
+    return [node.variable for node in graph_nodes(outputs, set(map(_node_of, ends))) if hasattr(node, "variable")]
+
+
+def _node_of(tensor: Tensor) -> Any:
+    return torch.autograd.graph.get_gradient_edge(tensor).node if tensor.requires_grad else None
+
+
+def _direction(point: Sequence[Tensor], first: Sequence[Tensor]) -> list[Tensor]:
+    """Nothing moves that has no gradient, such as a padding row or a layer under `no_grad`."""
+    steps = zip(point, noise(point, 3), first, strict=True)
+    return [size_of(one) * step * (gradient != 0) for one, step, gradient in steps]
+
+
+def _along(first: list[Tensor], direction: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+    slope = torch.stack([(gradient * step).sum() for gradient, step in zip(first, direction, strict=True)]).sum()
+    return gradients(slope, sources, torch.ones_like(slope))
+
+
+def _is_sum(total: Any, terms: Tensor, tolerance: float) -> bool:
+    """The terms have random signs, so their norm is the size to expect of their sum."""
+    return not abs(total - terms.sum()) > tolerance * terms.norm()

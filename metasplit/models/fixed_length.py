@@ -18,5 +18,10 @@ def insert_before(head: str, module: nn.Module, centre: Tensor, length: float) -
     shift.running_mean, shift.running_var = centre.clone(), torch.full_like(centre, 1 - shift.eps)
     nn.init.constant_(scale.weight, length / size**0.5)
     # Whatever wraps the model puts the same prefix on every name.
-    path = min((name for name, _ in module.named_modules() if f".{name}".endswith(f".{head}")), key=len)
-    module.set_submodule(path, nn.Sequential(shift, scale, module.get_submodule(path)))
+    path = min(
+        (name for name, _ in module.named_modules(remove_duplicate=False) if f".{name}".endswith(f".{head}")), key=len
+    )
+    layer = module.get_submodule(path)
+    for name in [name for name, other in module.named_modules(remove_duplicate=False) if other is layer]:
+        if module.get_submodule(name) is layer:  # two names may lead through one container
+            module.set_submodule(name, nn.Sequential(shift, scale, layer))

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
-from metasplit.models.calling import describe, first_line, layer_that_raised
+from metasplit.models.calling import Caller
+from metasplit.models.module_state import ModuleState
+from metasplit.models.naming import describe_failed, first_line
 
 PREFIX = "backbone."
 
@@ -34,13 +36,10 @@ def with_head(backbone: nn.Module, images: Tensor) -> nn.Module:
         if type(layer) is nn.Linear
     ]
     try:
-        with torch.no_grad():
-            features = backbone(images)
+        with torch.no_grad(), Caller(ModuleState(backbone)).lent({}):
+            features = backbone(images.clone())
     except Exception as error:
-        raise MetasplitError(
-            f"{describe(backbone, layer_that_raised(backbone, error) or backbone)} fails on images of shape "
-            f"{tuple(images.shape[1:])}: {first_line(error)} Check data.size and data.channels."
-        ) from error
+        raise fails_on_images(backbone, error, images) from error
     finally:
         for hook in hooks:
             hook.remove()
@@ -51,4 +50,11 @@ def with_head(backbone: nn.Module, images: Tensor) -> nn.Module:
         )
     if last := next((name for name, result in given.items() if result is features), None):
         logger.warning("The outputs of %r are taken as features. If it is a classifier, set model.head=%s.", last, last)
-    return WithHead(backbone, features[0].numel()).eval().to(images.device, images.dtype)
+    return WithHead(backbone, features[0].numel()).to(images.device, images.dtype).eval()
+
+
+def fails_on_images(module: nn.Module, error: BaseException, images: Tensor) -> MetasplitError:
+    return MetasplitError(
+        f"{describe_failed(module, error)} fails on images of shape {tuple(images.shape[1:])}: {first_line(error)} "
+        "Check data.size and data.channels."
+    )

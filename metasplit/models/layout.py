@@ -1,6 +1,6 @@
 """Named weights as one vector, which is how `meta` sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -33,9 +33,11 @@ class Layout:
         return self.flatten({name: torch.full(shape, float(name in names)) for name, shape in self.shapes.items()})
 
 
-def resize_head(weights: Weights, head: Collection[str], way: int) -> Weights:
+def resize_head(weights: Weights, head: Sequence[str], way: int) -> Weights:
     """A task with `way` classes takes the first rows of the head. Any further rows start at the mean row."""
     resized = dict(weights)
+    if not head or weights[head[0]].shape[:1] in ((way,), ()):
+        return resized
     for name in head:
         rows = weights[name]
         extra = rows.mean(0, keepdim=True).expand(max(0, way - len(rows)), *rows.shape[1:])

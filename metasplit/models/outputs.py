@@ -1,15 +1,13 @@
-"""Finds the logits among whatever a module returns: a tensor, or tuples, mappings and records of them."""
+"""Finds the logits among whatever a module returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
-
-Place = tuple[Any, ...]
-"""The keys, positions and attribute names that lead to one tensor."""
+from metasplit.models.nested import Place, pick, tensors_in
 
 
 class Logits(nn.Module):
@@ -21,20 +19,6 @@ class Logits(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return pick(self.module(x), self.place)
-
-
-def pick(outputs: Any, place: Place) -> Tensor:
-    for key in place:
-        outputs = _parts(outputs)[key]
-    return outputs
-
-
-def tensors_in(outputs: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
-    if isinstance(outputs, Tensor):
-        yield place, outputs
-    elif len(place) < 4:  # records may refer to one another
-        for key, part in _parts(outputs).items():
-            yield from tensors_in(part, (*place, key))
 
 
 def find_logits(
@@ -69,12 +53,3 @@ def normalised_head(head: str) -> MetasplitError:
         f"The head {head!r} normalises its weights, which has no gradient at the zero head that a run starts from. "
         "Use a plain nn.Linear there. It may be given normalised features."
     )
-
-
-def _parts(outputs: Any) -> Mapping[Any, Any]:
-    if isinstance(outputs, Mapping):
-        return outputs
-    if isinstance(outputs, tuple | list):
-        return dict(zip(getattr(outputs, "_fields", range(len(outputs))), outputs, strict=True))
-    names = [*getattr(outputs, "__dict__", ()), *getattr(outputs, "__dataclass_fields__", ())]
-    return {name: getattr(outputs, name, None) for name in names}

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.backends import cuda, cudnn, mkldnn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from metasplit.errors import MetasplitError
+from metasplit.models.plain_forms import PLAIN_ATTENTION
 from metasplit.runtime.settings import ComputeSettings
 
 CUBLAS_KEY, CUBLAS_VALUE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
@@ -23,7 +23,7 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # one thread a task is fastest, and makes every sum independent of the number of cores
         stack.enter_context(float32_products(compute.tf32))
-        stack.enter_context(plain_attention())
+        stack.enter_context(PLAIN_ATTENTION)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(gpu_algorithms(compute.deterministic, device))
@@ -73,23 +73,6 @@ def gpu_algorithms(deterministic: bool, device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.use_deterministic_algorithms(before, warn_only=warned)
-
-
-@contextlib.contextmanager
-def plain_attention() -> Iterator[None]:
-    """The fused attention kernels have no second derivative and no rule for `vmap`."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-
-
-def without_cudnn() -> contextlib.AbstractContextManager[None]:
-    """Not `cudnn.flags`, which reads the older TF32 setting and so raises once a program has used `fp32_precision`."""
-    return _set(cudnn, "enabled", False)
 
 
 def _check_cublas(device: torch.device) -> None:

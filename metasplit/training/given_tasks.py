@@ -1,26 +1,55 @@
-"""Checks the tensors that a user hands to `MetaLearner`, wherever a mistake would otherwise give a number."""
+"""Checks what a user hands to `MetaLearner`, wherever a mistake would otherwise give a number."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
+from metasplit.models.examples import Examples
+from metasplit.models.plain_forms import widened
 
 
-def joined(x: Any, y: Any, x_val: Any = None, y_val: Any = None) -> tuple[Tensor, Tensor]:
+def joined(
+    x: Any, y: Any, x_val: Any = None, y_val: Any = None, one_task: bool = False
+) -> tuple[Examples, Examples, int]:
+    """The inputs and the targets of both sets, in 32 bits or more, and how many examples the first set has."""
     sets = [(x, y)] if x_val is None and y_val is None else [(x, y), (x_val, y_val)]
-    if not all(isinstance(part, Tensor) for pair in sets for part in pair):
-        raise MetasplitError("x and y must be tensors, and so must both of x_val and y_val if either is given.")
-    for inputs, targets in sets:
-        alike = all(a.shape[:1] + a.shape[2:] == b.shape[:1] + b.shape[2:] for a, b in ((inputs, x), (targets, y)))
-        if not alike or min(inputs.ndim, targets.ndim) < 2 or inputs.shape[:2] != targets.shape[:2] or not x.numel():
-            shapes = ", ".join(str(tuple(part.shape)) for pair in sets for part in pair)
-            raise MetasplitError(
-                f"The tensors have the shapes {shapes}. Inputs and targets must both lead with (tasks, examples), "
-                "which for `adapt` is (examples) alone, and two sets may differ only in their number of examples."
-            )
-    return torch.cat([inputs.detach() for inputs, _ in sets], 1), torch.cat([part.detach() for _, part in sets], 1)
+    inputs, targets = ([_examples(part, one_task) for part in parts] for parts in zip(*sets, strict=True))
+    leading = [
+        {one.shape[:2] for part in pair for one in part.tensors.values()} for pair in zip(inputs, targets, strict=True)
+    ]
+    if not (all(len(shapes) == 1 for shapes in leading) and _are_alike(inputs) and _are_alike(targets)):
+        parts = [part for pair in zip(inputs, targets, strict=True) for part in pair]
+        shapes = ", ".join(str(tuple(one.shape[one_task:])) for part in parts for one in part.tensors.values())
+        raise MetasplitError(
+            f"The tensors have the shapes {shapes}. Inputs and targets must both lead with (tasks, examples), "
+            "which for `adapt` is (examples) alone, and two sets may differ only in their number of examples."
+        )
+    return _concatenated(inputs), _concatenated(targets), leading[0].pop()[1]
+
+
+def _examples(value: Any, one_task: bool) -> Examples:
+    examples = Examples.of(value)
+    if not examples.tensors or not all(
+        isinstance(one, int | float | str | None) for one in examples.constants.values()
+    ):
+        raise MetasplitError(
+            "x and y must be tensors, or mappings or tuples of tensors, and so must both of x_val and y_val if either "
+            "is given."
+        )
+    return examples.each(lambda tensor: tensor.detach()[None]) if one_task else examples
+
+
+def _are_alike(sets: list[Examples]) -> bool:
+    forms = [({k: one.shape[:1] + one.shape[2:] for k, one in part.tensors.items()}, part.constants) for part in sets]
+    return forms[0] == forms[-1] and all(one.ndim > 1 and one.shape[:2].numel() for one in sets[0].tensors.values())
+
+
+def _concatenated(sets: list[Examples]) -> Examples:
+    tensors = {key: torch.cat([part.tensors[key] for part in sets], dim=1) for key in sets[0].tensors}
+    return replace(sets[0], tensors=tensors).each(lambda tensor: widened(tensor, torch.float32))
 
 
 def require_labels(targets: Tensor, classes: int, method: str) -> None:
@@ -34,11 +63,13 @@ def require_labels(targets: Tensor, classes: int, method: str) -> None:
 
 def refuse_regression(targets: Tensor) -> None:
     """Cross-entropy takes any floats for probabilities. Over one output it is always 0."""
-    if not targets.is_floating_point():
-        return
-    has_classes = targets.ndim > 2 and targets.shape[2] > 1
-    if not (has_classes and (targets >= 0).all() and ((targets.sum(2) - 1).abs() < 0.02).all()):
+    if targets.is_floating_point() and not are_probabilities(targets):
         raise MetasplitError(
             "The default loss is cross-entropy, and these targets are floats but not probabilities. Give labels as "
             "torch.long, or a loss such as loss=torch.nn.functional.mse_loss."
         )
+
+
+def are_probabilities(targets: Tensor) -> bool:
+    has_classes = targets.ndim > 2 and targets.shape[2] > 1
+    return has_classes and bool((targets >= 0).all() and ((targets.sum(2) - 1).abs() < 0.02).all())

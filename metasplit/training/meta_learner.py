@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +12,22 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from metasplit.config.composition import compose, own_name
 from metasplit.errors import MetasplitError
-from metasplit.meta.plan import find_rule, make_method, make_plan
+from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
 from metasplit.meta.splits import SplitRequest
-from metasplit.models.as_given import Loss, ModuleAsGiven, last_linear_to_run
-from metasplit.models.calling import copy_of
+from metasplit.meta.task import Outcome
+from metasplit.models.as_given import ModuleAsGiven, ModuleWeights
+from metasplit.models.base import Weights
+from metasplit.models.bridge import StrayTensorError
+from metasplit.models.checked import Checks, Loss
+from metasplit.models.examples import Examples
+from metasplit.models.plain_forms import PLAIN_ATTENTION, PLAIN_CALLS
 from metasplit.models.problem import Learned, Problem
-from metasplit.runtime.numerics import plain_attention, without_cudnn
+from metasplit.training.balancing import balanced_positions
 from metasplit.training.given_tasks import joined, refuse_regression, require_labels
+from metasplit.training.method_state import MethodState
 from metasplit.training.step import summed_gradients
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +56,7 @@ class MetaLearner:
             raise MetasplitError(f"MetaLearner needs an nn.Module, not a {type(module).__name__}.")
         if isinstance(loss, type):
             raise MetasplitError(f"loss is the class {loss.__name__}. Give an object of it: {loss.__name__}().")
-        self._has_own_loss, self._seeks_head = loss is not None, head is None
-        self.module, self._loss, self._head = module, loss or F.cross_entropy, head
+        self.module, self._has_own_loss = module, loss is not None
         self._is_named = isinstance(method, str | Mapping)
         name = own_name(getattr(method, "__name__", type(method).__name__))
         given = {"lam": lam, "inner": inner, "cg": cg, "cv": cv}
@@ -62,16 +69,21 @@ class MetaLearner:
         self._method = make_method(find_rule(chosen.rule) if self._is_named else method, chosen.args, chosen.name)
         if not self._method.trains_on_episodes:
             raise MetasplitError(f"method={chosen.name} has no meta-gradient. Choose another, or use metasplit.train.")
-        if loss and self._settings.inner.optimizer == "ridge" and self._method.takes_inner_steps:
+        self._is_ridge = self._settings.inner.optimizer == "ridge" and self._method.takes_inner_steps
+        if self._has_own_loss and self._is_ridge:
             raise MetasplitError("The ridge head has the squared loss, inside and out. Drop loss, or use method=r2d2.")
         if self._settings.inner.optimizer == "adam-carried" and self._method.takes_inner_steps:
             raise MetasplitError("MetaLearner carries nothing between tasks. Use adam, or metasplit.train.")
-        self._vectorised = True
+        used = F.cross_entropy if loss is None else loss
+        self._checks = Checks(module, None if self._is_ridge else used, self._has_own_loss, head)
         self._before_any_update: Learned | None = None
         self._is_watching = True
-        problem = self._problem()
-        state = problem.unpack(problem.pack(Learned(self._weights(), {}), torch.initial_seed())).state
-        self.state = nn.ParameterDict({name: value.clone() for name, value in state.items()})
+        with self._switches():
+            model = ModuleWeights(module, head)
+            problem, start = _Problem(model, self._plan()), model.initial_weights(0, 0)
+            initial = problem.unpack(problem.pack(Learned(start, {}), torch.initial_seed())).state
+            self._state = MethodState(self._method, module, start, initial)
+        self.state = self._state.parameters
         """What the method learns besides the module's parameters, such as Meta-SGD's rates."""
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -79,86 +91,114 @@ class MetaLearner:
         yield from self.module.parameters()
         yield from self.state.parameters()
 
-    def backward(
-        self, x: Tensor, y: Tensor, x_val: Tensor | None = None, y_val: Tensor | None = None
-    ) -> dict[str, float]:
+    def backward(self, x: Any, y: Any, x_val: Any = None, y_val: Any = None) -> dict[str, float]:
         """Adds the mean meta-gradient of the tasks to each `.grad`. Returns their mean "loss" and the diagnostics.
 
-        Every tensor is (tasks, examples, ...). A method without a split joins the two sets.
+        Each argument is a tensor of (tasks, examples, ...), or a mapping or a tuple of such. A method without a split
+        joins the two sets.
         """
-        inputs, targets = joined(x, y, x_val, y_val)
-        self._look_at(inputs, targets, x.shape[1])
-        self._warn_if_the_state_is_left_out()
-        try:
-            gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], self._vectorised)
-        except RuntimeError:  # `vmap` cannot run every module and loss. Any other fault is raised again here
-            gradients, figures = self._mean_gradients(inputs, targets, x.shape[1], vectorised=False)
-            self._vectorised = False
-        for parameters, own in zip((self._weights(), dict(self.state)), gradients, strict=True):
-            for name, gradient in own.items():
-                parameter = parameters[name]
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                parameter.grad += gradient.to(parameter)
-        return figures
-
-    def adapt(self, x: Tensor, y: Tensor) -> nn.Module:
-        """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
-        inputs, targets = joined(*(part[None] if isinstance(part, Tensor) else part for part in (x, y)))
-        self._look_at(inputs, targets, len(x))
-        problem = self._problem()
         with self._switches():
-            weights = problem.adapt(problem.pack(self._learned()), problem.objective(inputs, targets))
-        _require_finite(weights)
-        adapted = copy_of(self.module)
-        with torch.no_grad():
-            for name, value in problem.layout.unflatten(weights[0]).items():
-                adapted.get_parameter(name).copy_(value)
-            _take_statistics(adapted, x)
+            inputs, targets, n1 = joined(x, y, x_val, y_val)
+            self._warn_if_the_state_is_left_out()
+            return self._checked_anew_if_need_be(lambda: self._backward(inputs, targets, n1))
+
+    def adapt(self, x: Any, y: Any) -> nn.Module:
+        """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
+        with self._switches():
+            inputs, targets, n1 = joined(x, y, one_task=True)
+            return self._checked_anew_if_need_be(lambda: self._adapt(inputs, targets, n1))
+
+    def _backward(self, inputs: Examples, targets: Examples, n1: int) -> dict[str, float]:
+        tasks, count = next(iter(inputs.tensors.values())).shape[:2]
+        plan = self._plan((n1, count - n1))
+        model = self._model(inputs, targets, n1, plan)
+        if model.shared and not self._method.learns_shared_weights:
+            raise MetasplitError(
+                f"method={plan.name} has a gradient only for the weights that adapt, and the inputs, the targets or "
+                "the loss require one too. Detach them, or use another method."
+            )
+        problem, (parameters, state) = _Problem(model, plan), self._start(model)
+        positions = balanced_positions(targets, plan, [n1, count - n1], plan.split == "folds")
+        totals = summed_gradients(problem, problem.pack(parameters), positions, model.method_targets(positions), True)
+        gradient = problem.unpack(_require_finite(totals.pop("gradient")) / tasks)
+        pairs = [(value, gradient.weights[name]) for name, value in (model.learned | model.outside).items()]
+        pairs += [(value, problem.of_each_task[name] / tasks) for name, value in model.offsets.items()]
+        pairs += [(value, gradient.state[name]) for name, value in state.items()]
+        pairs = [(value, own.to(value, copy=True)) for value, own in pairs if value.requires_grad]
+        # The graph behind the inputs may serve further calls, and goes when its tensors do.
+        torch.autograd.backward([value for value, _ in pairs], [own for _, own in pairs], retain_graph=True)
+        return {name: float(value) / tasks for name, value in totals.items()}
+
+    def _adapt(self, inputs: Examples, targets: Examples, count: int) -> nn.Module:
+        plan = self._plan()
+        model = self._model(inputs, targets, count, plan)
+        model.hold_shared()
+        problem, positions = _Problem(model, plan), balanced_positions(targets, plan, [count], has_folds=False)
+        support = problem.objective(positions, model.method_targets(positions))
+        weights = _require_finite(problem.adapt(problem.pack(self._start(model)[0]), support))
+        adapted = model.copy_with(problem.layout.unflatten(weights[0]))
+        _take_statistics(adapted, inputs)
         return adapted
 
-    def _look_at(self, inputs: Tensor, targets: Tensor, n1: int) -> None:
-        """Finds the head on the first tasks, and refuses targets that the method would misread."""
-        if self._seeks_head:
-            self._head, self._seeks_head = last_linear_to_run(self.module, inputs[0]), False
-        chosen, is_ridge = self._settings.method, self._settings.inner.optimizer == "ridge"
-        solves_for_labels = self._is_named and not self._method.takes_inner_steps
-        if solves_for_labels or (is_ridge and not targets.is_floating_point()):
-            classes = self._problem().objective(inputs, targets).classes
-            require_labels(targets, classes, chosen.name)
-            if chosen.rule == "protonet" and any(len(task.unique()) < classes for task in targets[:, :n1]):
+    def _checked_anew_if_need_be(self, work: Callable[[], Result]) -> Result:
+        """A closure may have come to hold another tensor, which shows only in the graph."""
+        try:
+            return work()
+        except StrayTensorError:
+            self._checks.forget()
+            return work()
+
+    def _model(self, inputs: Examples, targets: Examples, n1: int, plan: Plan) -> ModuleAsGiven:
+        """Refuses targets that the method would misread, and a module or a loss that would give a wrong gradient."""
+        labels, solves_for_labels = targets.alone, self._is_named and not self._method.takes_inner_steps
+        if solves_for_labels or self._is_ridge or not self._has_own_loss:
+            if labels is None or (labels.requires_grad and self._is_ridge):
+                raise MetasplitError(
+                    "The default loss and the solved heads need one tensor of targets, and the ridge head gives it no "
+                    "gradient. Give such a tensor, or a loss and a method with inner steps."
+                )
+            if not (solves_for_labels or self._is_ridge):
+                refuse_regression(labels)
+
+        def check_labels(head: str | None) -> None:
+            if labels is None or not (solves_for_labels or (self._is_ridge and not labels.is_floating_point())):
+                return
+            classes = _Problem(ModuleWeights(self.module, head), plan).objective(labels, labels).classes
+            require_labels(labels, classes, plan.name)
+            if self._settings.method.rule == "protonet" and any(len(one.unique()) < classes for one in labels[:, :n1]):
                 raise MetasplitError(f"method=protonet needs an example in x for each of the head's {classes} outputs.")
-        elif not (is_ridge or self._has_own_loss):
-            refuse_regression(targets)
+
+        checked = self._checks.on(inputs, targets, n1, check_labels)
+        # A minimum, a solver and the safeguard all assume one fixed function.
+        return ModuleAsGiven(checked, inputs, targets, self._method.assumes_minimum or plan.loop.safeguard)
+
+    def _start(self, model: ModuleAsGiven) -> tuple[Learned, Weights]:
+        """What is learned, and the method's state with its graph."""
+        weights = model.initial_weights(0, 0)
+        state = self._state.at(model.learned, {name: weights[name] for name in weights if name not in model.learned})
+        return Learned(weights, {name: value.detach() for name, value in state.items()}), state
 
     def _warn_if_the_state_is_left_out(self) -> None:
         """An optimiser over `module.parameters()` would quietly turn Meta-SGD into MAML."""
         if not (self.state and self._is_watching):
             return
-        now = Learned(*({name: value.cpu().clone() for name, value in own.items()} for own in self._learned()))
+        learned = {name: value for name, value in self.module.named_parameters() if value.requires_grad}
+        now = Learned(*({k: v.detach().cpu().clone() for k, v in own.items()} for own in (learned, self.state)))
         before = self._before_any_update = self._before_any_update or now
         weights_moved, state_moved = (
-            not all(map(torch.equal, old.values(), new.values())) for old, new in zip(before, now, strict=True)
+            not all(torch.equal(old[name], new[name]) for name in old.keys() & new.keys())
+            for old, new in zip(before, now, strict=True)
         )
         self._is_watching = not (weights_moved or state_moved)
         if weights_moved and not state_moved:
             logger.warning(
                 "method=%s also learns %s, which your optimiser does not update. Give it learner.parameters().",
                 self._settings.method.name,
-                ", ".join(self.state),
+                ", ".join(name for name in self.state if "/" not in name),
             )
 
-    def _mean_gradients(
-        self, inputs: Tensor, targets: Tensor, n1: int, vectorised: bool
-    ) -> tuple[Learned, dict[str, float]]:
-        problem = self._problem((n1, inputs.shape[1] - n1), vectorised)
-        with self._switches():
-            totals = summed_gradients(problem, problem.pack(self._learned()), inputs, targets, diagnose=True)
-        gradient = _require_finite(totals.pop("gradient")) / len(inputs)
-        return problem.unpack(gradient), {name: float(value) / len(inputs) for name, value in totals.items()}
-
-    def _problem(self, sizes: tuple[int, int] | None = None, vectorised: bool = False) -> Problem:
-        """For tasks whose two sets have these sizes or, with None, for adapting. The module may have moved since."""
+    def _plan(self, sizes: tuple[int, int] | None = None) -> Plan:
+        """For tasks whose two sets have these sizes or, with None, for adapting."""
         settings, method = self._settings, self._method
         kind = method.split or settings.method.split
         n1, n2 = sizes or (settings.cv.folds or 2,) * 2
@@ -167,30 +207,38 @@ class MetaLearner:
         if kind == "holdout" and not n2:
             raise MetasplitError(f"method={settings.method.name} splits each task. Give x_val and y_val too.")
         request = SplitRequest(1, n1 + n2, kind, n1 / (n1 + n2), settings.cv)
-        plan = make_plan(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
-        model = ModuleAsGiven(self.module, self._loss, self._head, vectorised)
-        weights = self._weights()
-        first, way = next(iter(weights.values())), len(weights[model.head[0]]) if model.head else 1
-        return Problem(model, plan, way, first.device, first.dtype)
-
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: value for name, value in self.module.named_parameters() if value.requires_grad}
-
-    def _learned(self) -> Learned:
-        return Learned(
-            *({name: value.detach() for name, value in own.items()} for own in (self._weights(), self.state))
-        )
+        return make_plan(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
 
     @contextlib.contextmanager
     def _switches(self) -> Iterator[None]:
-        """cuDNN's recurrent layers, like fused attention, have no second derivative."""
-        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
-        with torch.enable_grad(), plain_attention(), without_cudnn() if is_recurrent else contextlib.nullcontext():
+        """Inner steps need gradients, and more than the 16 bits of autocast."""
+        with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            stack.enter_context(PLAIN_ATTENTION)
+            stack.enter_context(PLAIN_CALLS)
             yield
 
 
-def _take_statistics(module: nn.Module, x: Tensor) -> None:
-    """For the layers that are in training mode, so that `.eval()` then gives the same outputs for `x`."""
+class _Problem(Problem):
+    """Also keeps each task's own gradient for the shared weights, which the sum over the tasks would lose."""
+
+    def __init__(self, model: ModuleWeights, plan: Plan) -> None:
+        first, rows = next(iter(model.learned.values())), model.learned[model.head[0]].shape if model.head else ()
+        super().__init__(model, plan, rows[0] if rows else 1, first.device, model.dtype)
+        self.of_each_task: Weights = {}
+
+    def gradient_of(self, outcome: Outcome) -> Tensor:
+        gradient = super().gradient_of(outcome)
+        for name in self._model.shared:
+            own = self.layout.unflatten(outcome.gradient.detach())[name] / len(self.plan.splits)
+            self.of_each_task[name] = own + self.of_each_task.get(name, 0)
+        return gradient
+
+
+@torch.no_grad()
+def _take_statistics(module: nn.Module, inputs: Examples) -> None:
+    """For the layers that are in training mode, so that `.eval()` then gives the same outputs for these inputs."""
 
     def take(layer: Any, arguments: tuple[Tensor, ...], _: Tensor) -> None:
         # The layer's own update would store the unbiased variance, which is not the one that it divides by.
@@ -201,7 +249,7 @@ def _take_statistics(module: nn.Module, x: Tensor) -> None:
     norms = (layer for layer in module.modules() if isinstance(layer, _BatchNorm))
     hooks = [layer.register_forward_hook(take) for layer in norms if layer.training and layer.track_running_stats]
     if hooks:
-        module(x)
+        inputs.call(module, *(tensor[0] for tensor in inputs.tensors.values()))
     for hook in hooks:
         hook.remove()
 

@@ -15,6 +15,7 @@ from tests.models.modules import OUTPUTS, Net
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 SAME = [{"outputs": name} for name in list(OUTPUTS)[1:-2]]
 SAME += [{"norm": name} for name in ("inherits", "functional", "always training", "hooked", "own function")]
+SAME += [{"quirk": "checkpoint"}]
 
 
 def settings_of(tiny, arguments, **more):
@@ -82,7 +83,6 @@ def test_computed_weights_and_a_heads_scale_are_learned(tiny, arguments, weight)
         ({"norm": "numpy"}, r"'norm.1' \(Apply\) cannot be differentiated"),
         ({"quirk": "lock"}, r"'conv' \(Conv2d\) cannot be copied, because of its 'guard'"),
         ({"quirk": "lambda"}, "'conv.weight' through a lambda"),
-        ({"quirk": "checkpoint"}, "'conv'.*gradient checkpointing"),
         *[({"head": name}, "'fc' normalises") for name in ("cosine", "divided", "weight norm", "parametrised")],
     ],
     ids=str,

@@ -140,7 +140,7 @@ def test_a_method_without_a_split_joins_the_sets():
         (lambda m, x, y: MetaLearner(m, "r2d2", loss=half_squared).backward(x, y / 2, x, y / 2), "whole number from"),
         (lambda m, x, y: MetaLearner(m, inner={"optimizer": "ridge"}).backward(x, y + 1), "from 0 to 2"),
         (lambda m, x, y: MetaLearner(m, "protonet").backward(x, y % 2, x, y), "each of the head's 3"),
-        (lambda m, x, y: MetaLearner(nn.Sequential(m, nn.RNN(3, 3))).backward(x, y), "returns a tuple"),
+        (lambda m, x, y: MetaLearner(nn.Sequential(m, nn.RNN(3, 3))).backward(x, y), "which of .* the logits"),
         (lambda m, x, y: MetaLearner(m, "imaml"), "Choose from"),
         (lambda m, x, y: MetaLearner(m, inner={"step": 3}), r"inner\.steps"),
         (lambda m, x, y: MetaLearner(m.requires_grad_(False)), "no parameter to learn"),

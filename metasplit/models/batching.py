@@ -1,0 +1,74 @@
+"""Checks that `torch.vmap` gives each task what it gets alone: the outputs, and the first and second derivatives."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
+
+from metasplit.models.base import Weights
+from metasplit.models.calling import Function
+from metasplit.models.derivatives import by_autograd, first_to_differ
+from metasplit.models.first_use import Trial
+from metasplit.models.naming import describe, describe_failed, describe_owner
+from metasplit.models.second_order import as_function
+
+
+def batching_fault(trial: Trial) -> str | None:
+    """The layer that keeps the tasks from running together, as the subject of a sentence; None if none does."""
+    state = trial.caller.state
+    if not trial.is_repeatable:
+        return describe(state.module, state.module)
+    if trial.is_random:  # a GPU's dropout draws other numbers under `vmap`
+        calm = {name: False for name, layer in state.layers.items() if not isinstance(layer, _NormBase)}
+        if _fault(trial.but(modes=calm | dict(trial.caller.modes))) is None:
+            return None
+    return _fault(trial)
+
+
+def _fault(trial: Trial) -> str | None:
+    module = trial.caller.state.module
+    with torch.enable_grad():
+        try:
+            name = _first_to_differ(trial)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return describe_failed(module, error)
+        if name is not None:  # in float32, rounding may have carried one value over a kink
+            with contextlib.suppress(Exception):
+                name = _first_to_differ(trial.in_float64())
+    return None if name is None else describe_owner(module, name)
+
+
+def _first_to_differ(trial: Trial) -> str | None:
+    """The name of a weight, or an empty one for anything else."""
+    first, second = trial.other_weights(1), trial.other_weights(2)
+    weights = {name: torch.stack([first[name], second[name]]) for name in first}
+    inputs = [torch.stack(pair) for pair in zip(*trial.tasks, strict=True)]
+    both = replace(trial, weights=weights, tasks=(inputs, inputs))
+
+    def alone(function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
+        def with_same_draws(*arguments: object) -> Tensor:
+            with trial.same_draws():
+                return function(*arguments)
+
+        return trial.caller.one_by_one(with_same_draws, weights, inputs)
+
+    def together(function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
+        return trial.caller.together(function, weights, inputs, randomness="same")
+
+    try:
+        expected, twice = by_autograd(*as_function(both, alone), twice=True), True
+    except RuntimeError:  # a method that needs second derivatives is refused when it asks for them
+        expected, twice = by_autograd(*as_function(both, alone), twice=False), False
+    found = by_autograd(*as_function(both, together), twice=twice)
+    count = len(weights) + sum(one.requires_grad for one in inputs)
+    for start, size in ((0, 1), (1, count), (1 + count, count), (1 + 2 * count, 1)):
+        # Backwards, since a fault spreads to the layers before it.
+        position = first_to_differ(found[start : start + size][::-1], expected[start : start + size][::-1])
+        if position is not None:
+            return dict(enumerate(weights)).get(size - 1 - position, "") if start % (2 * count + 1) else ""
+    return None

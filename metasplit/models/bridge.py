@@ -1,0 +1,179 @@
+"""The one way in which `train` and `MetaLearner` call a module with each task's weights. It checks itself."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from metasplit.errors import MetasplitError
+from metasplit.models.base import Weights
+from metasplit.models.batching import batching_fault
+from metasplit.models.calling import Caller, Function
+from metasplit.models.copying import copy_of
+from metasplit.models.derivatives import first_to_differ, flat, leaves_reached
+from metasplit.models.first_use import Trial, prepared
+from metasplit.models.module_state import ModuleState
+from metasplit.models.naming import describe, describe_failed, describe_owner, first_line
+from metasplit.models.nested import Nesting, tensors_of
+from metasplit.models.plain_forms import widened
+from metasplit.models.second_order import second_order_fault
+
+Check = Callable[[Trial], str | None]
+
+logger = logging.getLogger(__name__)
+
+
+class StrayTensorError(MetasplitError):
+    """A gradient would go to a tensor that the bridge has not met."""
+
+
+class Bridge:
+    """Each check runs once, on a few examples, when it is first needed:
+
+    - at once, the gradient against the module's plain autograd;
+    - when tasks first come together, `vmap` against the tasks one by one, which is how they run if it differs;
+    - when a method first asks for second derivatives, those against finite differences.
+
+    Unless it is for `training`, nothing is refused that can run.
+    """
+
+    def __init__(self, trial: Trial, training: bool = True) -> None:
+        self._trial = prepared(trial, training)
+        self._faults: dict[Check, str | None] = {} if training else {second_order_fault: None}
+        self._lock = threading.Lock()
+        self._threads: threading.local | None = None
+        self._seeks_strays = False
+
+    @property
+    def caller(self) -> Caller:
+        """For this thread."""
+        if self._threads is None:
+            return self._trial.caller
+        if not hasattr(self._threads, "caller"):
+            own = self._trial.caller.state
+            module = copy_of(own.module, [*own.parameters.values(), *own.buffers.values()])
+            self._threads.caller = self._trial.caller.but(state=ModuleState(module))
+        return self._threads.caller
+
+    @property
+    def trial(self) -> Trial:
+        return replace(self._trial, caller=self.caller)
+
+    @property
+    def is_random(self) -> bool:
+        return self._trial.is_random
+
+    def serve_threads(self, module: nn.Module) -> None:
+        """From now on each thread calls a new copy of `module`, with which it shares the parameters and buffers."""
+        self._trial, self._threads = self._trial.but(state=ModuleState(module)), threading.local()
+
+    def renew(self, state: ModuleState) -> None:
+        """For the same module, which its owner has used since. The next graph is searched for stray tensors."""
+        self._trial, self._seeks_strays = self._trial.but(state=state), True
+
+    def check_now(self, together: bool) -> None:
+        """Makes the checks that would otherwise wait."""
+        self._fault(second_order_fault)
+        if together:
+            self._fault(batching_fault)
+
+    def run(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
+        """`function(module, *inputs)` for each task. Every tensor, and the result, leads with the task axis."""
+        outputs = self._over_tasks(function, weights, inputs)
+        if outputs.requires_grad and self._seeks_strays:
+            if leaves_reached([outputs], [*weights.values(), *inputs]):
+                module = self.caller.state.module
+                raise StrayTensorError(
+                    f"{describe(module, module)} uses a tensor that requires a gradient, and is neither a weight nor "
+                    "an input of the task. Return it with the module's outputs, or detach it."
+                )
+            self._seeks_strays = False
+        if outputs.requires_grad and self._faults.get(second_order_fault, "unknown"):
+            outputs.register_hook(self._require_second_order)
+        return outputs
+
+    def copy_with(self, weights: Weights) -> nn.Module:
+        """A module of its own, with one task's weights, which computes what `run` does with them."""
+        caller = self.caller
+        module = copy_of(caller.state.module)
+        for value in ModuleState(module).tensors.values():
+            value.data, value.grad = widened(value.data, caller.least), None
+        if caller.least:  # the steps would round away in the module's own type
+            module.register_forward_pre_hook(functools.partial(_widen_inputs, caller.least), with_kwargs=True)
+        for name, value in weights.items():
+            module.get_parameter(name).data = value.detach().to(module.get_parameter(name).dtype, copy=True)
+        state, trial = ModuleState(module), self.trial
+        for cache in caller.caches:
+            state.empty(*cache)
+        for name in caller.modes:  # so that the layer stores its new weights
+            modes = {layer: layer.training for layer in state.layers[name].modules()}
+            state.layers[name].train().eval()
+            for layer, mode in modes.items():
+                layer.training = mode
+        if trial.is_repeatable:
+            self._require_same(trial, weights, module)
+        return module
+
+    def _require_same(self, trial: Trial, weights: Weights, module: nn.Module) -> None:
+        state, refilled = ModuleState(module), {}
+
+        def keep_caches(outputs: Any) -> Tensor:
+            refilled.update({cache: getattr(state.layers[cache[0]], cache[1], None) for cache in trial.caller.caches})
+            return flat(outputs)
+
+        plain = Caller(state, written=trial.caller.written & state.tensors.keys())
+        with torch.no_grad():
+            try:
+                found = replace(trial, caller=plain).run({}, then=keep_caches)
+            except Exception as error:
+                raise MetasplitError(
+                    f"{describe_failed(module, error)} fails in the adapted copy: {first_line(error)}"
+                ) from error
+            if first_to_differ([found], [trial.run(weights)]) is not None:
+                subject = describe_owner(module, min(trial.caller.indirect & weights.keys(), default=""))
+                raise MetasplitError(
+                    f"{subject} does not use the adapted weights in a copy of the module, as happens behind a lambda "
+                    "or a global. Reach it as an attribute, in a method of the module."
+                )
+        for (name, attribute), value in refilled.items():
+            if isinstance(value, Tensor):  # such as the `weight` of `weight_norm`, which its owner may read
+                setattr(state.layers[name], attribute, value)
+
+    def _over_tasks(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
+        caller = self.caller
+        if len(inputs[0]) > 1 and not self._fault(batching_fault):
+            try:
+                return caller.together(function, weights, inputs)
+            except (MetasplitError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # a fault that is not vmap's comes again below
+                outputs = caller.one_by_one(function, weights, inputs)
+                self._record(batching_fault, describe_failed(caller.state.module, error))
+                return outputs
+        return caller.one_by_one(function, weights, inputs)
+
+    def _require_second_order(self, _: Tensor) -> None:
+        """Whether a method needs second derivatives shows only when it builds a graph of the backward pass."""
+        if torch.is_grad_enabled() and (fault := self._fault(second_order_fault)):
+            raise MetasplitError(fault)
+
+    def _fault(self, check: Check) -> str | None:
+        with self._lock:
+            if check not in self._faults:
+                self._record(check, check(self.trial))
+        return self._faults[check]
+
+    def _record(self, check: Check, fault: str | None) -> None:
+        self._faults[check] = fault
+        if fault and check is batching_fault:
+            logger.info("%s cannot go through torch.vmap, so the tasks run one by one.", fault)
+
+
+def _widen_inputs(least: torch.dtype, _: nn.Module, arguments: Any, keywords: Any) -> Any:
+    narrow = tensors_of([arguments, keywords])
+    return Nesting((arguments, keywords)).holding([widened(tensor, least) for tensor in narrow])

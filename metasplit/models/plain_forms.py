@@ -1,0 +1,175 @@
+"""Plain forms of the operations that go wrong, or fail, with other weights, under `vmap` or differentiated twice."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+IS_LEARNED = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+
+
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
+    """Under `vmap`, PyTorch's leaves the padding row out of the first task's gradient only."""
+    rows = F.embedding(input, weight, **options | {"sparse": False})
+    return rows if padding_idx is None else rows.where((input != padding_idx % len(weight))[..., None], rows.detach())
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    **options: Any,
+) -> Tensor:
+    """PyTorch's has no second derivative."""
+    tokens, places = input.flatten(), torch.arange(input.numel(), device=input.device)
+    if input.ndim == 2 or offsets is None:
+        count, bags = len(input), places // input.shape[1]
+    else:
+        count, bags = len(offsets) - include_last_offset, torch.searchsorted(offsets.long(), places, right=True) - 1
+    if padding_idx is not None:
+        bags = bags.where(tokens != padding_idx % len(weight), count)  # a further bag, which is dropped
+    rows = _embedding(tokens, weight, **options)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    empty = rows.new_zeros(count + 1, rows.shape[1])
+    if mode == "max":
+        return empty.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax", include_self=False)[:count]
+    sums = empty.index_add(0, bags, rows)[:count]
+    return sums if mode == "sum" else sums / empty.index_add(0, bags, torch.ones_like(rows))[:count].clamp_min(1)
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """PyTorch's second derivative takes the norm for a constant."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """PyTorch's has no second derivative."""
+    result = F.relu6(input + 3) / 6
+    return input.copy_(result) if inplace else result
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    """PyTorch's has no second derivative. A distance of zero has no gradient, as there."""
+    gaps = x1[..., :, None, :] - x2[..., None, :, :]
+    apart = (gaps != 0).any(-1)
+    return torch.linalg.vector_norm(gaps.where(apart[..., None], 1), p, dim=-1) * apart
+
+
+FORMS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
+    F.hardsigmoid: _hardsigmoid,
+    torch._weight_norm: _weight_norm,
+    torch.cdist: _cdist,
+}
+
+
+class PlainForms(TorchFunctionMode):
+    """In this thread, answers the operations in `forms` with their plain forms, and turns autocast off.
+
+    `stand_ins` replace tensors by their `id`. With `least`, no floating-point tensor is narrower than that.
+    """
+
+    def __init__(
+        self, forms: Mapping[Any, Callable[..., Tensor]], stand_ins: Mapping[int, Tensor], least: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self._forms, self._stand_ins, self._least = forms, stand_ins, least
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func, kwargs = self._forms.get(func, func), kwargs or {}
+        # Code that picks out the learned weights must find the same ones under `no_grad`.
+        if (self._stand_ins or self._least) and func != IS_LEARNED:
+            args, kwargs = self._given(args), {key: self._given(value) for key, value in kwargs.items()}
+            if self._least and func in CASTS:
+                return args[0].to(self._least)
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return widened(result, self._least) if self._least and isinstance(result, Tensor) else result
+
+    def _given(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._given, value))
+        if isinstance(value, Tensor):
+            return widened(self._stand_ins.get(id(value), value), self._least)
+        return self._least if isinstance(value, torch.dtype) and is_narrower(value, self._least) else value
+
+
+def is_narrower(dtype: torch.dtype, least: torch.dtype | None) -> bool:
+    return least is not None and dtype.is_floating_point and dtype.itemsize < least.itemsize
+
+
+def widened(tensor: Tensor, least: torch.dtype | None) -> Tensor:
+    return tensor.to(least) if is_narrower(tensor.dtype, least) else tensor
+
+
+class _Switches:
+    """Switches of the whole process. The first thread to come sets them, and the last to leave puts them back."""
+
+    def __init__(self, setting: Callable[[contextlib.ExitStack], None]) -> None:
+        self._setting, self._stack, self._lock, self._users = setting, contextlib.ExitStack(), threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._setting(self._stack)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+def _set(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _set_plain_attention(stack: contextlib.ExitStack) -> None:
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+
+
+def _set_plain_calls(stack: contextlib.ExitStack) -> None:
+    def keep_activations(*_: Any, **__: Any) -> Iterator[None]:
+        yield
+
+    # PyTorch has no switch for checkpointing. If these names change, the bridge's check refuses the layer.
+    _set(stack, checkpoint, "CheckpointFunction", SimpleNamespace(apply=lambda function, _, *args: function(*args)))
+    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl"):
+        if hasattr(checkpoint, name):
+            _set(stack, checkpoint, name, keep_activations)
+    if "torch._dynamo" in sys.modules:  # slow to import, and without it nothing is compiled
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+PLAIN_ATTENTION = _Switches(_set_plain_attention)
+"""The fused attention kernels have no second derivative and no rule for `vmap`."""
+
+PLAIN_CALLS = _Switches(_set_plain_calls)
+"""A checkpoint would run again with the module's own weights, and compiled code has no second derivative."""
+
+# Not `cudnn.flags`, which reads the older TF32 setting and so raises once a program has used `fp32_precision`.
+WITHOUT_CUDNN = _Switches(lambda stack: _set(stack, torch.backends.cudnn, "enabled", False))
+"""cuDNN's recurrent layers have no second derivative."""

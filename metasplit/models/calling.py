@@ -55,16 +55,14 @@ class Caller:
         return {name: self.state.tensors.get(name, value) for name, value in self.outside.items()}
 
     def call(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Any:
+        inputs = [tensor.clone() for tensor in inputs]  # a layer may work in place, and the batch comes again
         with self.lent(weights) as module:
             return function(module, *inputs)
 
     def one_by_one(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
         """The weights and the inputs lead with the task axis, and `function` gives one tensor."""
-        names, parts = list(weights), [_tasks_of(value) for value in (*weights.values(), *inputs)]
-        tasks = zip(*parts, strict=True)
-        return torch.stack(
-            [self.call(function, dict(zip(names, task, strict=False)), task[len(names) :]) for task in tasks]
-        )
+        tasks = [({name: v[k] for name, v in weights.items()}, [x[k] for x in inputs]) for k in range(len(inputs[0]))]
+        return torch.stack([self.call(function, *task) for task in tasks])
 
     def together(
         self, function: Function, weights: Weights, inputs: Sequence[Tensor], randomness: str = "different"
@@ -118,8 +116,3 @@ def seeded(state: ModuleState, device: torch.device, seed: int = 0) -> Iterator[
         np.random.set_state(numpys)
         for generator, before in own:
             generator.set_state(before)
-
-
-def _tasks_of(tensor: Tensor) -> list[Tensor]:
-    """Not `unbind`, whose results no layer may change in place."""
-    return [tensor[task] for task in range(len(tensor))]

@@ -81,6 +81,10 @@ class Checks:
         self._loss = None if loss is None else _LossLayer(loss)
         self._known: dict[Hashable, Checked] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has other layers, and checks them itself."""
+        return vars(self) | {"_known": {}}
+
     def forget(self) -> None:
         self._known.clear()
 

@@ -133,12 +133,12 @@ class CustomModel(Model):
         caller = self._bridge.caller
 
         def outputs_at(scale: float) -> Any:
-            return caller.call(_call, weights | {self.head[0]: scale * matrix}, [x[0].clone()])
+            return caller.call(_call, weights | {self.head[0]: scale * matrix}, [x[0]])
 
         with torch.no_grad():
             self._place = find_logits(self._head_name, (x.shape[1], way), outputs_at, may_normalise=trained)
             passes = functools.partial(passes_head_on, self._head_name, self._place)
-            self.ends_in_head = caller.call(passes, weights, [x[0].clone()])
+            self.ends_in_head = caller.call(passes, weights, [x[0]])
             one_task = {name: value[None] for name, value in (weights | {self.head[0]: matrix}).items()}
             first, second = (self.forward(one_task, x[:, [2, other]], x[:, :2])[:, 0] for other in (2, 3))
         self._mixes_examples = not torch.allclose(first, second, rtol=1e-5, atol=1e-6)

@@ -1,7 +1,9 @@
 """Everything that a module holds, so that it can run with other tensors and then be exactly as it was."""
 
 import contextlib
+import copy
 import operator
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -72,7 +74,8 @@ class ModuleState:
         layer = self.layers[layer_name]
         table = layer._buffers if attribute in layer._buffers else vars(layer)
         if isinstance(table.get(attribute), dict | list):
-            vars(layer)[attribute] = type(table[attribute])()
+            vars(layer)[attribute] = emptied = copy.copy(table[attribute])
+            emptied.clear()
         elif hasattr(type(layer), attribute):  # a default, or a cached_property
             table.pop(attribute, None)
         else:
@@ -88,7 +91,7 @@ class ModuleState:
         if isinstance(layer, torch.jit.ScriptModule):
             return
         self._collections.append(table := vars(layer))
-        for key in table.keys() - PYTORCHS_OWN:
+        for key in sorted(table.keys() - PYTORCHS_OWN):
             if isinstance(value := table[key], bool | str):
                 self._settings.append((name, key, value))
             elif self._look_at(value, prefix + key, table, key, 0):
@@ -115,9 +118,15 @@ class ModuleState:
             if len(value) <= LONGEST and not isinstance(value, set):
                 parts = list(value.items() if isinstance(value, dict) else enumerate(value))
                 return sum(self._look_at(part, f"{path}[{k!r}]", value, k, depth + 1) for k, part in parts) > 0
-        elif depth == 0 and not isinstance(value, OPAQUE) and type(getattr(value, "__dict__", None)) is dict:
+        elif depth == 0 and _is_helper(value):
             self._look_at(vars(value), path, None, None, DEPTH - 2)
         return False
+
+
+def _is_helper(value: Any) -> bool:
+    """An object that a layer may keep things in. Not Python's own, such as a queue, which other threads fill."""
+    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "__main__"}
+    return not (is_pythons or isinstance(value, OPAQUE)) and type(getattr(value, "__dict__", None)) is dict
 
 
 def _copy(collection: Any) -> Any:

@@ -37,7 +37,7 @@ def as_function(trial: Trial, run: Callable[..., Tensor] | None = None) -> tuple
 
     def function(point: Sequence[Tensor]) -> Tensor:
         varied = iter(point[count:])
-        given = [(next(varied) if one.requires_grad else one).clone() for one in inputs]
+        given = [next(varied) if one.requires_grad else one for one in inputs]
         weights = dict(zip(trial.weights, point, strict=False))
         with trial.same_draws():
             return (run or trial.caller.call)(lambda *arguments: flat(trial.function(*arguments)), weights, given)

@@ -249,7 +249,7 @@ def _take_statistics(module: nn.Module, inputs: Examples) -> None:
     norms = (layer for layer in module.modules() if isinstance(layer, _BatchNorm))
     hooks = [layer.register_forward_hook(take) for layer in norms if layer.training and layer.track_running_stats]
     if hooks:
-        inputs.call(module, *(tensor[0] for tensor in inputs.tensors.values()))
+        inputs.call(module, *(tensor[0].clone() for tensor in inputs.tensors.values()))
     for hook in hooks:
         hook.remove()
 

@@ -290,3 +290,20 @@ def test_an_ordinary_network_in_float32_is_neither_refused_nor_slowed(seed, capl
     x = (numbers(1, 16, 16) > 1).float()  # mostly blank, so that values tie
     assert maml(module).backward(*sets(x, labels()))["distance_from_first_order"] > 0
     assert "one by one" not in caplog.text
+
+
+def test_a_layer_that_works_in_place_does_not_change_the_examples():
+    module = classifier(Apply(lambda x: x.mul_(2)), linear())
+    assert_maml(module, numbers(4), labels(), reference=nn.Sequential(Apply(lambda x: 2 * x), *module[1:]))
+
+
+def test_a_module_that_pairs_its_examples_up_is_checked_on_a_whole_set():
+    module = classifier(linear(), Apply(lambda x: x + x.view(-1, 2, 4).flip(1).flatten(0, 1).sin()))
+    assert_maml(module, torch.randn(2, 8, 4, dtype=torch.float64), torch.randint(3, (2, 8)))
+
+
+def test_a_learner_that_has_worked_can_be_copied():
+    learner, tasks = maml(classifier(linear()), "meta-sgd"), sets(numbers(4), labels())
+    figures = learner.backward(*tasks)
+    twin = copy.deepcopy(learner)
+    assert twin.backward(*tasks) == figures

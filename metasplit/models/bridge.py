@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
 from metasplit.models.batching import batching_fault
-from metasplit.models.calling import Caller, Function
-from metasplit.models.copying import copy_of
+from metasplit.models.calling import Caller, Function, copy_of
 from metasplit.models.derivatives import first_to_differ, flat, leaves_reached
 from metasplit.models.first_use import Trial, prepared
 from metasplit.models.module_state import ModuleState

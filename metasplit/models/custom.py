@@ -13,8 +13,7 @@ from metasplit.importing import locate
 from metasplit.models.base import Model, Weights
 from metasplit.models.batch_norm import TASK_NORMS, BesideSupport, set_support, use_batch_statistics, with_statistics_of
 from metasplit.models.bridge import Bridge
-from metasplit.models.calling import Caller, Function
-from metasplit.models.copying import copy_of
+from metasplit.models.calling import Caller, Function, copy_of
 from metasplit.models.first_use import InputsError, Trial
 from metasplit.models.head import head_input, passes_head_on
 from metasplit.models.headless import PREFIX, fails_on_images, with_head

@@ -72,7 +72,7 @@ class ModuleState:
     def empty(self, layer_name: str, attribute: str) -> None:
         """Makes an attribute what it would be before a layer first caches something there."""
         layer = self.layers[layer_name]
-        table = layer._buffers if attribute in layer._buffers else vars(layer)
+        table: Any = layer._buffers if attribute in layer._buffers else vars(layer)
         if isinstance(table.get(attribute), dict | list):
             vars(layer)[attribute] = emptied = copy.copy(table[attribute])
             emptied.clear()

@@ -54,7 +54,8 @@ def _embedding_bag(
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """PyTorch's second derivative takes the norm for a constant."""
-    return v * (g / torch.norm_except_dim(v, 2, dim))
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]  # -1 stands for the whole
+    return v * (g / (torch.linalg.vector_norm(v, dim=others, keepdim=True) if others else v.abs()))
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:

@@ -66,7 +66,7 @@ def _compared(trial: Trial) -> Differences:
 
 def _culprit(trial: Trial, whole: Differences) -> nn.Module | None:
     """Finite differences cannot judge a layer that stops or changes a gradient on purpose, nor those that hold it."""
-    state, excused, tried = trial.caller.state, set(), set()
+    state, excused, tried = trial.caller.state, set[nn.Module](), set[nn.Module]()
     for layer, alone, has_own_backward in _calls(trial):
         inside = set(layer.modules()) - {layer}
         # In the whole, a fault may hide behind a unit that is dead on these few examples. So a backward that the user

@@ -112,4 +112,4 @@ def test_a_run_of_a_module_that_is_now_refused_is_still_scored(tiny, monkeypatch
         first_release.setattr(trainer, "set_up", functools.partial(trainer.set_up, trained=True))
         run = metasplit.train(**settings)
     assert metasplit.evaluate(run)["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
-    assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])(torch.rand(1, 3, 16, 16).double()).shape == (1, 2)
+    assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])(torch.rand(1, 3, 16, 16)).shape == (1, 2)

@@ -53,8 +53,8 @@ def test_the_loss_receives_what_the_module_returns_and_the_default_finds_the_log
 
     module, x, y = two_outputs(form), numbers(4), labels()
     assert_maml(module, x, y, loss)
-    plain = maml(two := nn.Sequential(module.body, nn.Tanh(), module.head)).backward(*sets(x, y))
-    assert maml(module).backward(*sets(x, y)) == pytest.approx(plain) and len(two) == 3
+    plain = maml(nn.Sequential(module.body, nn.Tanh(), module.head)).backward(*sets(x, y))
+    assert maml(module).backward(*sets(x, y)) == pytest.approx(plain)
     first_only = maml(module, loss=lambda outputs, targets: F.cross_entropy(parts(outputs)[0], targets))
     assert first_only.backward(*sets(x, y)) == pytest.approx(plain)
 

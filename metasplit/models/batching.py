@@ -21,6 +21,9 @@ def batching_fault(trial: Trial) -> str | None:
     state = trial.caller.state
     if not trial.is_repeatable:
         return describe(state.module, state.module)
+    # The plain forms do not reach into TorchScript, and a few examples may not show a fault, such as that of padding.
+    if scripted := [layer for layer in state.layers.values() if isinstance(layer, torch.jit.ScriptModule)]:
+        return describe(state.module, scripted[0])
     if trial.is_random:  # a GPU's dropout draws other numbers under `vmap`
         calm = {name: False for name, layer in state.layers.items() if not isinstance(layer, _NormBase)}
         if _fault(trial.but(modes=calm | dict(trial.caller.modes))) is None:

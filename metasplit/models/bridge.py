@@ -73,7 +73,7 @@ class Bridge:
 
     def renew(self, state: ModuleState) -> None:
         """For the same module, which its owner has used since. The next graph is searched for stray tensors."""
-        self._trial, self._seeks_strays = self._trial.but(state=state), True
+        self._trial, self._seeks_strays = self._trial.but(state=state), not self._trial.makes_leaves
 
     def check_now(self, together: bool) -> None:
         """Makes the checks that would otherwise wait."""
@@ -100,13 +100,13 @@ class Bridge:
         """A module of its own, with one task's weights, which computes what `run` does with them."""
         caller = self.caller
         module = copy_of(caller.state.module)
-        for value in ModuleState(module).tensors.values():
+        state, trial = ModuleState(module), self.trial
+        for value in state.tensors.values():
             value.data, value.grad = widened(value.data, caller.least), None
         if caller.least:  # the steps would round away in the module's own type
             module.register_forward_pre_hook(functools.partial(_widen_inputs, caller.least), with_kwargs=True)
         for name, value in weights.items():
-            module.get_parameter(name).data = value.detach().to(module.get_parameter(name).dtype, copy=True)
-        state, trial = ModuleState(module), self.trial
+            state.parameters[name].data = value.detach().to(state.parameters[name].dtype, copy=True)
         for cache in caller.caches:
             state.empty(*cache)
         for name in caller.modes:  # so that the layer stores its new weights

@@ -37,6 +37,8 @@ class Trial:
     is_random: bool = True
     is_repeatable: bool = True
     """Whether one seed gives the same outputs. If not, no two calls can be compared."""
+    makes_leaves: bool = False
+    """Whether a call makes tensors that require a gradient, as one does to differentiate in the inputs."""
 
     def but(self, **changes: Any) -> "Trial":
         return replace(self, caller=self.caller.but(**changes))
@@ -90,7 +92,7 @@ def _with_own_copies(trial: Trial, training: bool) -> Trial:
     own = {name: widened(value.detach(), least) for name, value in (state.tensors | trial.weights).items()}
     # With a graph first, or a cache outside the module would pass for a constant from then on.
     for graph in (True, False)[not training :]:
-        copies = {k: value.detach().requires_grad_(graph and k in trial.weights).clone() for k, value in own.items()}
+        copies = _copies(own | (_leaves(trial.weights) if graph else {}))
         try:
             trial.but(forms={}).run(copies)
             break
@@ -150,25 +152,36 @@ def _with_every_path(trial: Trial) -> Trial:
     """Follows the graph to what a gradient would reach besides the stand-ins, and gives that stand-ins too."""
     state = trial.caller.state
 
-    def strays(trial: Trial, hook: Callable[..., None] = lambda *_: None) -> list[Tensor]:
-        sources.update(zip(trial.weights, leaves(trial.weights.values()), strict=True))
-        weights = _copies(sources)
-        # A call would detach the module's other tensors.
-        own = {name: value for name, value in state.tensors.items() if value.requires_grad}
-        with trial.watching(hook):
-            return leaves_reached([_differentiably(trial, own | weights)], sources.values())
+    def results(trial: Trial) -> list[tuple[nn.Module, dict[int, Tensor]]]:
+        """What the result of each layer reaches, and last that of the module."""
+        sources, found = _leaves(trial.weights), []
+        own = {name: value for name, value in state.tensors.items() if value.requires_grad}  # a call would detach them
+        with trial.watching(lambda layer, _, __, result: found.append((layer, flat(result)))):
+            found.append((state.module, _differentiably(trial, own | _copies(sources))))
+        if not leaves_reached([found[-1][1]], sources.values()):
+            return [(state.module, {})]
+        return [(layer, {id(leaf): leaf for leaf in leaves_reached([one], sources.values())}) for layer, one in found]
 
-    sources: Weights = {}
-    if not (found := strays(trial)):
+    def strays(trial: Trial) -> tuple[list[Tensor], nn.Module, bool]:
+        """The tensors, the first layer to reach one, and whether the module also makes leaves of its own."""
+        if not (first := results(trial))[-1][1]:
+            return [], state.module, False
+        again = results(trial)[-1][1]
+        lasting = [leaf for key, leaf in first[-1][1].items() if key in again]
+        layer = next((layer for layer, reached in first if reached.keys() & again.keys()), state.module)
+        return lasting, layer, len(lasting) < len(again)
+
+    found, _, makes_leaves = strays(trial)
+    trial = replace(trial, makes_leaves=makes_leaves)
+    if not found:
         return trial
     names = {id(value): name for name, value in state.tensors.items()}
     reached = {names.get(id(value), f"<tensor {number}>"): value for number, value in enumerate(found)}
     outside = {name: value for name, value in reached.items() if name not in trial.weights}
     weights = trial.weights | {name: widened(value.detach(), trial.caller.least) for name, value in outside.items()}
     trial = replace(trial.but(outside=outside, indirect=frozenset(reached)), weights=weights)
-    results: list[tuple[nn.Module, Tensor]] = []
-    if strays(trial, lambda layer, _, __, result: results.append((layer, flat(result)))):
-        layer = next((layer for layer, one in results if leaves_reached([one], sources.values())), state.module)
+    found, layer, _ = strays(trial)
+    if found:
         raise MetasplitError(
             f"{describe(state.module, layer)} uses a tensor that was computed before the call and requires a "
             "gradient, such as a state that it carries on or a cache outside the module. Compute it in the call, or "
@@ -180,7 +193,7 @@ def _with_every_path(trial: Trial) -> Trial:
 def _with_caching_layers_training(trial: Trial) -> Trial:
     """In eval mode, a layer may use what its `train(False)` or a first call has computed without a graph."""
     state = trial.caller.state
-    sources = dict(zip(trial.weights, leaves(trial.weights.values()), strict=True))
+    sources = _leaves(trial.weights)
     names = {id(state.tensors[name]): name for name in sources if name in state.tensors}
 
     def reached(attempt: Trial) -> tuple[set[str], set[str]]:
@@ -289,11 +302,11 @@ def _first_without_gradient(trial: Trial) -> nn.Module:
     """The first layer from whose result the backward pass fails."""
     results: list[tuple[nn.Module, Tensor]] = []
     with trial.watching(lambda layer, _, __, result: results.append((layer, flat(result)))):
-        trial.run(dict(zip(trial.weights, sources := leaves(trial.weights.values()), strict=True)))
+        trial.run(sources := _leaves(trial.weights))
     for layer, result in results:
         try:
             if result.requires_grad:
-                torch.autograd.grad(result.sum(), sources, retain_graph=True, allow_unused=True)
+                torch.autograd.grad(result.sum(), list(sources.values()), retain_graph=True, allow_unused=True)
         except Exception:
             return layer
     return trial.caller.state.module
@@ -311,6 +324,10 @@ def _differentiably(trial: Trial, weights: Weights) -> Tensor:
 
 def _draws(device: torch.device) -> bytes:
     return (torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()).numpy().tobytes()
+
+
+def _leaves(weights: Weights) -> Weights:
+    return dict(zip(weights, leaves(weights.values()), strict=True))
 
 
 def _copies(weights: Weights) -> Weights:

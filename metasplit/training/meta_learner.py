@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from metasplit.config.composition import compose, own_name
 from metasplit.errors import MetasplitError
@@ -22,6 +21,7 @@ from metasplit.models.checked import Checks, Loss
 from metasplit.models.examples import Examples
 from metasplit.models.plain_forms import PLAIN_ATTENTION, PLAIN_CALLS
 from metasplit.models.problem import Learned, Problem
+from metasplit.models.running_statistics import take_statistics
 from metasplit.training.balancing import balanced_positions
 from metasplit.training.given_tasks import joined, refuse_regression, require_labels
 from metasplit.training.method_state import MethodState
@@ -137,7 +137,7 @@ class MetaLearner:
         support = problem.objective(positions, model.method_targets(positions))
         weights = _require_finite(problem.adapt(problem.pack(self._start(model)[0]), support))
         adapted = model.copy_with(problem.layout.unflatten(weights[0]))
-        _take_statistics(adapted, inputs)
+        take_statistics(adapted, lambda: inputs.call(adapted, *(one[0].clone() for one in inputs.tensors.values())))
         return adapted
 
     def _checked_anew_if_need_be(self, work: Callable[[], Result]) -> Result:
@@ -234,24 +234,6 @@ class _Problem(Problem):
             own = self.layout.unflatten(outcome.gradient.detach())[name] / len(self.plan.splits)
             self.of_each_task[name] = own + self.of_each_task.get(name, 0)
         return gradient
-
-
-@torch.no_grad()
-def _take_statistics(module: nn.Module, inputs: Examples) -> None:
-    """For the layers that are in training mode, so that `.eval()` then gives the same outputs for these inputs."""
-
-    def take(layer: Any, arguments: tuple[Tensor, ...], _: Tensor) -> None:
-        # The layer's own update would store the unbiased variance, which is not the one that it divides by.
-        variance, mean = torch.var_mean(arguments[0].transpose(0, 1).flatten(1), dim=1, correction=0)
-        layer.running_mean.copy_(mean)
-        layer.running_var.copy_(variance)
-
-    norms = (layer for layer in module.modules() if isinstance(layer, _BatchNorm))
-    hooks = [layer.register_forward_hook(take) for layer in norms if layer.training and layer.track_running_stats]
-    if hooks:
-        inputs.call(module, *(tensor[0].clone() for tensor in inputs.tensors.values()))
-    for hook in hooks:
-        hook.remove()
 
 
 def _require_finite(values: Tensor) -> Tensor:

@@ -111,6 +111,12 @@ def counting(net, x):
     return net.layer(x)
 
 
+def slope_in_the_inputs(net, x):
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(net.block(x).sum(), x, create_graph=True)[0]
+
+
 def attention():
     layer = nn.TransformerEncoderLayer(2, 1, 3, dropout=0, batch_first=True, layer_norm_eps=0.1)
     return Net(lambda net, x: net.layer(x.view(-1, 2, 2)).flatten(1), layer=layer)

@@ -15,6 +15,7 @@ from torch.func import functional_call
 from metasplit import MetaLearner, MetasplitError
 from metasplit.models import bridge, plain_forms
 from tests.helpers import relative_error
+from tests.models import layers
 from tests.models.layers import CACHES, CHECKPOINTS, EMBEDDINGS, LAYERS, REFUSED, Cached, Net, block, classifier, linear
 from tests.models.modules import Apply
 from tests.models.plain_maml import (
@@ -53,11 +54,11 @@ def random_module(draw):
     """Up to five layers from the pool. Some stand in two places, share a weight, or are frozen."""
     pool = LAYERS | {name: make for name, (make, _) in REFUSED.items()}
     names = draw.choices(list(pool), k=draw.randint(1, 3))
-    layers = [pool[name]() for name in names]
-    layers += draw.choices(layers, k=draw.randint(0, 2))
-    draw.shuffle(layers)
+    chosen = [pool[name]() for name in names]
+    chosen += draw.choices(chosen, k=draw.randint(0, 2))
+    draw.shuffle(chosen)
     has_tokens = draw.random() < 0.3
-    module = classifier(draw.choice(list(EMBEDDINGS.values()))() if has_tokens else linear(), *layers)
+    module = classifier(draw.choice(list(EMBEDDINGS.values()))() if has_tokens else linear(), *chosen)
     squares = [layer for layer in module.modules() if type(layer) is nn.Linear and layer.weight.shape == (4, 4)]
     squares = [layer for layer in squares if "weight" in layer._parameters]
     if squares and draw.random() < 0.4:
@@ -307,3 +308,39 @@ def test_a_learner_that_has_worked_can_be_copied():
     figures = learner.backward(*tasks)
     twin = copy.deepcopy(learner)
     assert twin.backward(*tasks) == figures
+
+
+def test_a_module_may_differentiate_in_its_inputs():
+    assert_maml(classifier(Net(layers.slope_in_the_inputs, block=block())), numbers(4), labels())
+
+
+def test_a_scripted_embedding_keeps_its_padding_where_the_first_examples_have_none():
+    plain, x, y = classifier(nn.Embedding(6, 4, padding_idx=0), nn.Flatten(), nn.Linear(16, 4)), tokens(), labels()
+    x = x.clamp_min(1).index_fill(1, torch.tensor([3]), 0)
+    assert_maml(torch.jit.script(copy.deepcopy(plain)), x, y, reference=plain)
+
+
+def test_an_embedding_that_is_tied_to_the_head_has_autograds_gradient():
+    rows, head, x, y = nn.Embedding(6, 4, padding_idx=0), nn.Linear(4, 6, bias=False), tokens(), labels()
+    head.weight = rows.weight
+    module = nn.Sequential(rows, Apply(lambda x: x.mean(1).tanh()), head).double()
+    maml(module).backward(*sets(x, y))
+    assert relative_error(gradient_of(module), unrolled(module, x, y)) < 1e-9
+    with pytest.raises(MetasplitError, match="solves for the head '2'"):
+        MetaLearner(module, "r2d2").backward(*sets(x, y))
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_a_batch_norm_that_runs_twice_is_inductive_in_the_adapted_copy(tracks):
+    norm, x = nn.BatchNorm1d(4, track_running_stats=tracks), numbers(4)[0]
+    module = classifier(linear(), norm, nn.Tanh(), linear(), norm)
+    adapted = copy.deepcopy(maml(module).adapt(x, labels()[0]))
+    torch.testing.assert_close(adapted.eval()(x[:1]), adapted.train()(x)[:1])
+    module.load_state_dict(adapted.state_dict())
+
+
+def test_a_module_that_was_made_in_inference_mode_adapts():
+    plain, x, y = classifier(linear()), numbers(4)[0], labels()[0]
+    with torch.inference_mode():
+        adapted = maml(copy.deepcopy(plain)).adapt(x, y)
+    assert torch.equal(flat(learned(adapted)), flat(learned(maml(plain).adapt(x, y))))

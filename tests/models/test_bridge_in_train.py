@@ -67,9 +67,10 @@ def test_a_run_stores_each_weight_once_and_its_classifier_has_them(tiny, layer, 
 TIMM = {
     "levit": (
         "Levit",
-        {"img_size": 32, "embed_dim": (8,), "key_dim": 4, "depth": (1,), "num_heads": (2,)},
+        {"img_size": 28, "embed_dim": (8,), "key_dim": 4, "depth": (1,), "num_heads": (2,)},
         "head.linear",
     ),
+    "efficientformer": ("EfficientFormer", {"depths": (1,), "embed_dims": (8,), "num_vit": 1}, "head"),
     "tiny_vit": (
         "TinyVit",
         {"embed_dims": (8, 8), "depths": (1, 1), "num_heads": (1, 2), "window_sizes": (2, 2)},
@@ -81,6 +82,8 @@ TIMM = {
 def timm_model(name):
     kind, arguments, _ = TIMM[name]
     module = getattr(getattr(pytest.importorskip("timm").models, name), kind)(num_classes=3, **arguments)
+    if name == "efficientformer":
+        module.head_dist = module.head
     for value in module.parameters():  # their blocks start switched off
         nn.init.normal_(value, std=0.3)
     return module
@@ -89,9 +92,9 @@ def timm_model(name):
 @pytest.mark.parametrize("name", TIMM)
 def test_timms_cached_attention_biases_are_each_tasks_own(tiny, name):
     own = {"model._target_": f"{__name__}.timm_model", "model.args.name": name, "model.head": TIMM[name][2]}
-    workload = workload_of(tiny | own | {"data.size": 32, "precision": "float64", "compute.chunk": 2})
+    workload = workload_of(tiny | own | {"data.size": 28, "precision": "float64", "compute.chunk": 2})
     model = workload.setup.model
-    start, images = model.initial_weights(3, 0), model.prepare(torch.randint(256, (2, 4, 32, 32, 3)))
+    start, images = model.initial_weights(3, 0), model.prepare(torch.randint(256, (2, 4, 28, 28, 3)))
     for _ in range(2):
         weights = {key: value + torch.randn(2, *value.shape).to(value) / 5 for key, value in start.items()}
         with torch.no_grad():

@@ -14,6 +14,7 @@ from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
 from metasplit.data.open_episodes import on_trial
+from metasplit.data.standards import STANDARDS
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, json_bytes, refuse_inside
 from metasplit.outputs import check_output, write_output
@@ -120,7 +121,9 @@ def _evaluate(
             )
         seen = beside(seen, episodes, data)
         left_out = classes_to_leave_out(seen, all_settings[0], episodes, [split])
-        if split == ALL and left_out and not is_other:
+        # Another copy of a benchmark may have only numbers for names, and its pixels may be rounded otherwise.
+        is_own_benchmark = data.name in STANDARDS and data.name == run.checkpoint.settings.data.name
+        if split == ALL and seen.trained and (is_own_benchmark or (left_out and not is_other)):
             raise MetasplitError("split=all would score the classes that this run was trained on. Set split=test.")
         for settings in all_settings:
             check_splits(settings, without(left_out, settings, episodes), [split])

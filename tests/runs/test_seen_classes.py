@@ -222,6 +222,13 @@ def test_a_shipped_model_is_scored_on_new_classes_alone(pictures):
     assert scored["left_out_classes"] == {"test": ["n01532829"]} and possible_leaks(scored) == []
 
 
+def test_another_copy_of_its_benchmark_is_not_scored_on_every_class(pictures):
+    numbered = {split: {name[-2:]: x for name, x in classes.items()} for split, classes in pictures.items()}
+    root = write_split_folders(Path("copy"), numbered)
+    with pytest.raises(MetasplitError, match="classes that this run was trained on"):
+        metasplit.evaluate("shipped:mini-fast", split="all", data={"root": root}, eval={"episodes": 1})
+
+
 def test_evaluate_loses_no_file_at_its_output(tiny):
     run, output = metasplit.train(**tiny | {"steps": 0}), Path("scores", "mine.json")
     output.parent.mkdir()

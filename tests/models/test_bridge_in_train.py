@@ -95,11 +95,11 @@ def test_timms_cached_attention_biases_are_each_tasks_own(tiny, name):
     workload = workload_of(tiny | own | {"data.size": 28, "precision": "float64", "compute.chunk": 2})
     model = workload.setup.model
     start, images = model.initial_weights(3, 0), model.prepare(torch.randint(256, (2, 4, 28, 28, 3)))
-    for _ in range(2):
-        weights = {key: value + torch.randn(2, *value.shape).to(value) / 5 for key, value in start.items()}
-        with torch.no_grad():
+    with torch.no_grad():  # with a graph, they compute the biases anew
+        for _ in range(2):
+            weights = {key: value + torch.randn(2, *value.shape).to(value) / 5 for key, value in start.items()}
             found = model.forward(weights, images)
-        torch.testing.assert_close(found, model.forward({k: v.requires_grad_() for k, v in weights.items()}, images))
+    torch.testing.assert_close(found, model.forward({k: v.requires_grad_() for k, v in weights.items()}, images))
 
 
 def test_a_head_that_is_tied_to_another_layer_is_refused(tiny):

@@ -4,9 +4,10 @@ import importlib
 import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from metasplit.commands.output import show_progress_messages
-from metasplit.errors import MetasplitError
+from metasplit.errors import MetasplitError, command_failed
 
 COMMANDS = {
     "train": "train one run, or a sweep with -m",
@@ -35,15 +36,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         importlib.import_module(f"metasplit.commands.{name.replace('-', '_')}").main(rest)
     except MetasplitError as error:
-        sys.exit(f"error: {_shortened(error)}")
+        _fail(_shortened(error))
     except OSError as error:
-        sys.exit(f"error: {_shortened(error)}. Check the path, its permissions and the free space.")
+        _fail(f"{_shortened(error)}. Check the path, its permissions and the free space.")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
-        sys.exit("error: Memory ran out. Lower data.size, way, shot, the model's size, inner.steps or compute.workers.")
+        _fail("Memory ran out. Lower data.size, way, shot, the model's size, inner.steps or compute.workers.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    command_failed.set()
+    sys.exit(f"error: {message}")
 
 
 def _shortened(error: Exception) -> str:

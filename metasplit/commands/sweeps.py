@@ -27,8 +27,8 @@ def failure_log(out: Path, command: str) -> Path:
     return out.expanduser() / "failed" / f"{short_hash(command)}.txt"
 
 
-def parallel_jobs() -> int:
-    return usable_gpus() or torch.get_num_threads()
+def parallel_jobs(device: str = "auto") -> int:
+    return (device != "cpu" and usable_gpus()) or torch.get_num_threads()
 
 
 def one_training_at_a_time(settings: Settings) -> contextlib.AbstractContextManager[None]:

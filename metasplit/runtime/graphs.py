@@ -152,7 +152,8 @@ class Graphs:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """cuDNN reports that no engine's workspace fitted as having found no engine."""
-    signs = "unable to find an engine", "_ALLOC_FAILED", "CUDA error: out of memory", "[CUDA]: out of memory"
+    signs: tuple[str, ...] = "unable to find an engine", "_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED"
+    signs += "CUDA error: out of memory", "[CUDA]: out of memory"
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 

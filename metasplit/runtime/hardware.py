@@ -62,7 +62,26 @@ def resolve_device(name: str) -> torch.device:
         raise MetasplitError(
             f"device={name} needs GPU {index}, but PyTorch sees {count} GPUs. Set device=cpu, or ask for fewer."
         )
+    _require_code_for(index)
     return torch.device("cuda", index)
+
+
+def _require_code_for(index: int) -> None:
+    """A binary serves the later cards of its major version, and PTX serves all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # as with ROCm
+        return
+    card = torch.cuda.get_device_capability(index)
+    if not any(
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in built
+    ):
+        known = ", ".join(dict.fromkeys(f"{major}.{minor}" for _, major, minor in built))
+        raise MetasplitError(
+            f"GPU {index} ({torch.cuda.get_device_name(index)}) has compute capability {card[0]}.{card[1]}, and torch "
+            f"{torch.__version__} has code only for {known}. Install a build of PyTorch for this card (for an older "
+            "one, that with an older CUDA), or set device=cpu."
+        )
 
 
 def cpu_name() -> str:

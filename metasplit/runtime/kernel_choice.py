@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from metasplit.models.conv4 import Conv4Shape, conv4_kernels
 from metasplit.models.kernels.compiler import tiled_library
 from metasplit.models.kernels.native import native_supports
 from metasplit.models.kernels.portable import PortableKernels
+from metasplit.models.kernels.protocol import Kernels
 from metasplit.runtime.numerics import numerics
 from metasplit.runtime.settings import ComputeSettings
 from metasplit.runtime.trial import Trial
 
 CHECKED, TIMED = (6, 3), (4, 15)  # tasks and images
+MOST_TIMINGS = 5
 # Triton compiles other programs for each size of head, and for images that are not bytes, as `adapt` gives them.
 OTHER_FORMS = ((32, False), (64, False), (128, True))  # the way, and whether the pixels are floats
 
@@ -108,8 +111,7 @@ def verdict(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) -
                 difference = difference or trial.disagreement(kernels, gradient_only=True)
         if not difference and compute.kernels == "auto":
             with numerics(compute, device):
-                trial, graphed = Trial(conv4, device, *TIMED), compute.cuda_graph and device.type == "cuda"
-                speed = trial.seconds(PortableKernels(), graphed) / trial.seconds(kernels, graphed)
+                speed = _speed(Trial(conv4, device, *TIMED), kernels, compute.cuda_graph and device.type == "cuda")
     except MetasplitError:
         raise
     except Exception as error:  # Triton's compiler, its launcher and the driver each have errors of their own
@@ -124,4 +126,26 @@ def verdict(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) -
     return f"They agree with the portable kernels, and a gradient was {speed:.1f} times as fast."
 
 
-_verdict_once = functools.cache(verdict)
+def _speed(trial: Trial, kernels: Kernels, graphed: bool) -> float:
+    """Other jobs on the card can only slow a timing. So a loss is timed again, and each side's best time counts."""
+    own = portable = math.inf
+    for _ in range(MOST_TIMINGS):
+        portable = min(portable, trial.seconds(PortableKernels(), graphed))
+        if (own := min(own, trial.seconds(kernels, graphed))) < portable:
+            break
+    return portable / own
+
+
+def _verdict_once(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) -> str:
+    if isinstance(outcome := _outcome(compute, conv4, device), Failed):
+        raise outcome
+    return outcome
+
+
+@functools.cache
+def _outcome(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) -> str | Failed:
+    """A failure is remembered too, or every run of a sweep would repeat the check."""
+    try:
+        return verdict(compute, conv4, device)
+    except Failed as error:
+        return Failed(*error.args)  # without the traceback, which holds the trial's tensors

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,8 @@ def float32_products(tf32_convolutions: bool) -> Iterator[None]:
         if hasattr(cudnn, "conv"):
             # From torch 2.9. Once a program has used these settings, even reading the older ones raises.
             backends: tuple[Any, ...] = cudnn, cuda, mkldnn
-            convolution, exact = backends[0].conv, (backends[1].matmul, backends[2].matmul, backends[2].conv)
-            stack.enter_context(_set(convolution, "fp32_precision", "tf32" if tf32_convolutions else "ieee"))
+            exact = backends[1].matmul, backends[2].matmul, backends[2].conv
+            stack.enter_context(_cudnn_tf32(tf32_convolutions))
             for operation in exact:
                 if operation.fp32_precision != "none":
                     stack.enter_context(_set(operation, "fp32_precision", "ieee"))
@@ -49,6 +49,29 @@ def float32_products(tf32_convolutions: bool) -> Iterator[None]:
             torch.set_float32_matmul_precision("highest")
             stack.enter_context(_set(cudnn, "allow_tf32", tf32_convolutions))
         yield
+
+
+@contextlib.contextmanager
+def _cudnn_tf32(allowed: bool) -> Iterator[None]:
+    """In the older setting and in both newer ones. `cudnn.flags`, which a module may call, raises if they disagree."""
+    backend: Any = cudnn
+    operations = backend.conv, backend.rnn
+    before = [operation.fp32_precision for operation in operations]
+    try:
+        older = backend.allow_tf32
+    except RuntimeError:  # they disagree already, so the program uses the newer ones
+        older = True
+
+    def put(flag: bool, precisions: Sequence[str]) -> None:
+        backend.allow_tf32 = flag  # which also sets the other two
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = precision
+
+    put(allowed, ["tf32" if allowed else "ieee"] * 2)
+    try:
+        yield
+    finally:
+        put(older, before)
 
 
 def allow_deterministic_cublas() -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from metasplit.errors import command_failed
 
 T = TypeVar("T")
 
@@ -20,7 +23,7 @@ class Processes:
             # Flags and scores travel by gloo, so agreeing on them never waits for a GPU.
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=1))  # the first may be waiting for a lock
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave_the_group)
         self.count = dist.get_world_size() if launched else 1
         self.rank = dist.get_rank() if launched else 0
 
@@ -52,3 +55,13 @@ class Processes:
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
+
+
+def _leave_the_group() -> None:
+    """NCCL's shutdown and its abort both wait for the other processes, which after a failure are waiting for this."""
+    if command_failed.is_set() or hasattr(sys, "last_value"):  # which an uncaught exception leaves
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -146,6 +146,7 @@ def results_with_room_for(tasks, error):
         torch.OutOfMemoryError("CUDA out of memory"),
         RuntimeError("FIND was unable to find an engine to execute this computation after trying 3 plans"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
         RuntimeError("Triton Error [CUDA]: out of memory"),
     ],
 )

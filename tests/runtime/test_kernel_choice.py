@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,6 +115,26 @@ def test_slower_kernels_are_used_only_by_name(choose, caplog):
     assert (
         kernel_choice.choose_kernels(ComputeSettings(kernels="triton"), SHAPE, GPU, torch.float32).kernels == "triton"
     )
+
+
+def test_one_slow_timing_does_not_lose_the_kernels(monkeypatch):
+    times = iter([2.0, 9.0, 3.0, 1.0])  # of the portable kernels and the others, in turn
+    trial = SimpleNamespace(seconds=lambda kernels, graphed: next(times))
+    assert kernel_choice._speed(trial, Right(), False) == 2
+
+
+def test_a_failed_check_is_not_repeated(monkeypatch):
+    def fail(*given):
+        checks.append(given)
+        raise kernel_choice.Failed("are wrong")
+
+    checks = []
+    monkeypatch.setattr(kernel_choice, "verdict", fail)
+    for _ in range(2):
+        with pytest.raises(kernel_choice.Failed, match="are wrong"):
+            kernel_choice._verdict_once(ComputeSettings(), SHAPE, CPU)
+    kernel_choice._outcome.cache_clear()
+    assert len(checks) == 1
 
 
 @pytest.mark.parametrize(

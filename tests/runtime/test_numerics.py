@@ -1,5 +1,6 @@
 """What differs between the versions of torch that we allow, staged where this one or this machine lacks it."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -74,6 +75,8 @@ for choice in (
             assert state()[0] == ("tf32" if tf32 else "ieee") and set(state()[1:]) <= {"ieee", "none"}, choice
             for f in [lambda x: x @ x] + [lambda x: torch.conv2d(x, x[..., :3, :3])] * (not tf32):
                 assert (f(x) - f(x.double())).norm() < 1e-5 * f(x).norm(), choice
+            with b.cudnn.flags(enabled=False):  # as a module may, for the second derivative of an LSTM
+                assert not b.cudnn.enabled
         assert state() == before, choice
 """
     subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, check=True)
@@ -106,6 +109,7 @@ def test_before_torch_2_9_the_older_flags_are_set_and_put_back(monkeypatch):
 def test_cublas_is_configured_before_the_gpu_computes_anything(monkeypatch):
     seen = []
     monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(hardware, "usable_gpus", lambda: 1)
     monkeypatch.setattr(
         hardware, "choose_kernels", lambda *arguments: seen.append(dict(os.environ)) or ("portable", "")
@@ -129,3 +133,25 @@ def test_a_sweep_counts_only_gpus_that_torch_can_use(monkeypatch, usable, jobs):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 7)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: usable)
     assert sweeps.parallel_jobs() == jobs
+    assert sweeps.parallel_jobs("cpu") == torch.get_num_threads()
+
+
+@pytest.mark.parametrize(
+    ("card", "built", "runs"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_90 sm_120 compute_120", False),
+        ((6, 1), "sm_75 sm_80 sm_90 sm_120 compute_120", False),
+        ((8, 9), "sm_75 sm_80 sm_86 sm_90", True),
+        ((12, 0), "sm_75 sm_80 sm_90", False),
+        ((12, 0), "sm_80 sm_90 compute_90", True),
+        ((10, 3), "sm_100", True),
+        ((9, 4), "gfx90a gfx942", True),
+    ],
+)
+def test_a_card_that_torch_has_no_code_for_is_refused_with_the_remedy(monkeypatch, card, built, runs):
+    monkeypatch.setattr(hardware, "usable_gpus", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a card")
+    with contextlib.nullcontext() if runs else pytest.raises(MetasplitError, match=r"Install a build.*device=cpu"):
+        assert hardware.resolve_device("auto") == torch.device("cuda", 0)

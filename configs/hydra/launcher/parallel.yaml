@@ -1,6 +1,6 @@
-# One job to each GPU of this machine or, without one, to each core. Needs the extra `joblib`.
+# One job to each GPU of this machine or, without one or with device=cpu, to each core. Needs the extra `joblib`.
 defaults:
   - joblib
 
-n_jobs: ${parallel_jobs:}
+n_jobs: ${parallel_jobs:${device}}
 batch_size: 1

@@ -26,7 +26,15 @@ TUNABLE = (
     *("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every"),
     *("method.args.", "pretrain.lr", "pretrain.batch", "pretrain.weight_decay"),
 )
-IMPLIED_BY_NAME = ("method.split", "method.rule", "method.adapt", "method.source", "method.reaches", "method.revision")
+IMPLIED_BY_NAME = (
+    "method.split",
+    "method.rule",
+    "method.adapt",
+    "method.source",
+    "method.reaches",
+    "method.behaviour",
+    "method.revision",
+)
 REPLICATE = ("seed", "eval.test")
 ENOUGH_SEEDS = 3
 

@@ -3,13 +3,14 @@
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from metasplit.analysis.scorings import LEFT_OUT, ScoreKey, Scoring, left_out, score_names, scoring_of
+from metasplit.config.behaviour import comparable_identities
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
 from metasplit.runs.checkpoint import FROM_THE_LAST
@@ -79,6 +80,10 @@ def collect(root: Path) -> tuple[list[FinishedRun], list[str]]:
         elif folder.name == "failed":
             logs = [folder / file for file in files if file.endswith(".txt")]
             failed_jobs += [Failure(_lines(log)[0], _cause(log)) for log in logs]
+    identities = comparable_identities([run.results for run in finished])
+    finished = [
+        replace(run, results=run.results | {"identity": one}) for run, one in zip(finished, identities, strict=True)
+    ]
     return finished, [*_failure_lines(failed_runs, failed_jobs), *problems]
 
 

@@ -15,6 +15,8 @@ import torch
 
 import metasplit
 from metasplit import MetasplitError
+from metasplit.analysis.grouping import tabulate
+from metasplit.analysis.runs import collect
 from metasplit.config.behaviour import agree, comparable_identities
 from metasplit.config.composition import compose
 from metasplit.config.probe import probes_of
@@ -286,9 +288,6 @@ def test_runs_are_compared_by_what_their_code_does(quick, monkeypatch):
 
 
 def test_the_report_pools_seeds_of_one_behaviour_alone(quick, monkeypatch):
-    from metasplit.analysis.grouping import tabulate
-    from metasplit.analysis.runs import collect
-
     for seed, value in enumerate("1122"):
         monkeypatch.setenv("FORWARD", value)
         metasplit.train(**quick, seed=seed)
@@ -320,3 +319,12 @@ def test_a_run_without_a_probe_is_not_reused_and_still_opens(quick, cli, monkeyp
     assert "has changed" in metasplit.evaluate(old)["warnings"][0]
     with pytest.raises(MetasplitError, match=r"model\.source has changed"):
         metasplit.train(extend=old, steps=3)
+
+
+def test_the_report_tunes_an_own_method_and_pools_seeds_of_other_rounding(quick, monkeypatch):
+    for seed, value in enumerate(["1", "1.0000002"]):
+        monkeypatch.setenv("FORWARD", value)
+        for share in (1, 2):
+            metasplit.train(**quick | METHOD | {"method.args.share": share}, seed=seed, out=f"runs/{seed}")
+    ((row,),) = tabulate(collect(Path("runs"))[0])
+    assert [sorted(trial.runs) for trial in row.trials] == [[0, 1], [0, 1]]

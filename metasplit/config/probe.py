@@ -23,11 +23,8 @@ from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup, plan_of
 from metasplit.config.stand_in import StandIn, drawn_like, uniform
-from metasplit.importing import locate
 from metasplit.meta.rules import RULES
 from metasplit.models.base import Model
-from metasplit.models.calling import copy_of
-from metasplit.models.custom import CustomModel, instantiate
 from metasplit.models.problem import Learned
 from metasplit.models.registry import Context, build_model
 from metasplit.models.settings import MODULES
@@ -87,13 +84,11 @@ def _isolated(settings: Settings, device: torch.device) -> Iterator[None]:
 
 
 def _build(settings: Settings, hardware: Hardware) -> Model:
-    model, data, dtype = settings.model, settings.data, hardware.activation_dtype
-    if (target := model._target_) is None:
-        context = Context(data.channels, data.size, data.dim, 0, hardware.device, dtype, hardware.kernels)
-        return build_model(model, context._replace(trained=True))
-    # A copy, since the factory may give the run these very layers.
-    module = copy_of(instantiate(target, locate("model._target_", target), model.args, 0))
-    return CustomModel(model, data.channels, data.size, 0, dtype, hardware.device, module, trained=True)
+    data = settings.data
+    context = Context(
+        data.channels, data.size, data.dim, 0, hardware.device, hardware.activation_dtype, hardware.kernels
+    )
+    return build_model(settings.model, context._replace(trained=True))
 
 
 def _model_probe(setup: Setup) -> Probe:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
+from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.models.base import Weights
 from metasplit.models.calling import Function
 from metasplit.models.derivatives import by_autograd, first_to_differ
@@ -36,9 +37,8 @@ def _fault(trial: Trial) -> str | None:
     with torch.enable_grad():
         try:
             name = _first_to_differ(trial)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            reraise_if_of_the_device(error)
             return describe_failed(module, error)
         if name is not None:  # in float32, rounding may have carried one value over a kink
             with contextlib.suppress(Exception):

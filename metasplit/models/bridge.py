@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
 from metasplit.models.batching import batching_fault
@@ -148,9 +149,10 @@ class Bridge:
         if len(inputs[0]) > 1 and not self._fault(batching_fault):
             try:
                 return caller.together(function, weights, inputs)
-            except (MetasplitError, torch.OutOfMemoryError):
+            except MetasplitError:
                 raise
             except Exception as error:  # a fault that is not vmap's comes again below
+                reraise_if_of_the_device(error)
                 outputs = caller.one_by_one(function, weights, inputs)
                 self._record(batching_fault, describe_failed(caller.state.module, error))
                 return outputs

@@ -41,9 +41,9 @@ class CustomModel(Model):
             raise MetasplitError(f"model.mean and model.std need 1 or {channels} values, as data.channels={channels}.")
         self._dtype = dtype
         self._mean, self._std = (torch.tensor(v, dtype=dtype, device=device) for v in (settings.mean, settings.std))
+        self._originals: dict[int, str] = {}
         if module is None:
-            target = str(settings._target_)
-            module = instantiate(f"model._target_={target}", locate("model._target_", target), settings.args, seed)
+            module, self._originals = _own_instance(str(settings._target_), settings.args, seed)
         if settings.head and isinstance(module, nn.DataParallel):
             raise MetasplitError(
                 "The model is an nn.DataParallel, which cannot take a task's weights. Give its .module."
@@ -158,7 +158,9 @@ class CustomModel(Model):
             raise fails_on_images(state.module, error.__cause__ or error, x) from error
         finally:
             self._module.requires_grad_(False)
-        if indirect := [name for name in self._trained if name in bridge.caller.indirect]:
+        indirect = [name for name in self._trained if name in bridge.caller.indirect]
+        indirect += [self._originals[id(one)] for one in bridge.caller.outside.values() if id(one) in self._originals]
+        if indirect:
             raise MetasplitError(
                 f"The model reaches its weight {indirect[0]!r} through a lambda, a tuple or a global, which cannot be "
                 "copied for each task. Use it as an attribute, in a method of the module."
@@ -169,6 +171,20 @@ class CustomModel(Model):
 
 def _call(module: nn.Module, images: Tensor) -> Any:
     return module(images)
+
+
+def _own_instance(target: str, args: Mapping[str, Any], seed: int) -> tuple[nn.Module, dict[int, str]]:
+    """A run changes its module, so it takes a copy where the factory hands out layers that the user keeps.
+
+    The names of the original's parameters then come with it, by their ids.
+    """
+    module, again = (
+        instantiate(f"model._target_={target}", locate("model._target_", target), args, seed) for _ in range(2)
+    )
+    parts, others = ({*map(id, [*one.modules(), *one.parameters()])} for one in (module, again))
+    if not parts & others:
+        return module, {}
+    return copy_of(module), {id(value): name for name, value in module.named_parameters()}
 
 
 def instantiate(name: str, factory: Callable[..., Any], args: Mapping[str, Any], seed: int) -> nn.Module:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
 from metasplit.models.calling import Caller, Function, seeded
@@ -96,9 +97,10 @@ def _with_own_copies(trial: Trial, training: bool) -> Trial:
         try:
             trial.but(forms={}).run(copies)
             break
-        except (MetasplitError, torch.OutOfMemoryError):
+        except MetasplitError:
             raise
         except Exception as error:
+            reraise_if_of_the_device(error)
             if not graph:
                 shapes = " and ".join(str(tuple(one.shape)) for one in trial.tasks[0])
                 failed = describe_failed(state.module, error)
@@ -284,9 +286,10 @@ def _gradient_fault(trial: Trial) -> str | None:
     try:
         with trial.watching(refuse, before=True):
             found = with_gradients(outputs)
-    except (MetasplitError, torch.OutOfMemoryError):
+    except MetasplitError:
         raise
     except Exception as error:
+        reraise_if_of_the_device(error)
         layer = _first_without_gradient(trial)
         raise MetasplitError(f"{describe(module, layer)} cannot be differentiated: {first_line(error)}") from error
     # As in ordinary training: PyTorch's own operations, and a backward pass while the module still has the weights.
@@ -315,9 +318,10 @@ def _first_without_gradient(trial: Trial) -> nn.Module:
 def _differentiably(trial: Trial, weights: Weights) -> Tensor:
     try:
         return trial.run(weights)
-    except (MetasplitError, torch.OutOfMemoryError):
+    except MetasplitError:
         raise
     except Exception as error:
+        reraise_if_of_the_device(error)
         failed = describe_failed(trial.caller.state.module, error)
         raise MetasplitError(f"{failed} cannot be differentiated: {first_line(error)}") from error
 

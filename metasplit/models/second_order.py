@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.models.derivatives import Differences, by_autograd, by_differences, flat, graph_nodes, leaves, nearby
 from metasplit.models.first_use import Trial
 from metasplit.models.naming import describe
@@ -50,9 +51,8 @@ def _compared(trial: Trial) -> Differences:
         try:
             function, point = as_function(trial.in_float64() if in_float64 else trial)
             found = by_differences(function, nearby(point, 1e-6 if in_float64 else 0), in_float64)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            reraise_if_of_the_device(error)
             continue
         return found if in_float64 else found._replace(first=False)  # a long step crosses kinks, and proves little
     function, point = as_function(trial)

@@ -20,6 +20,7 @@ from metasplit.models.settings import ModelSettings
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.seen_classes import Seen, recorded
+from metasplit.schema import merge
 
 OTHER_DATA = "trained on other data or other splits"  # every release has put these words in its warning
 FROM_A_FILE = "began with weights from a file"
@@ -37,7 +38,13 @@ def possible_leaks(record: Mapping[str, Any]) -> list[str]:
 
     `record` is the content of a `results.json`, of a card or of an evaluation, from any release.
     """
-    return [reason for words, reason in REASONS.items() if any(words in one for one in record.get("warnings", []))]
+    reasons = [reason for words, reason in REASONS.items() if any(words in one for one in record.get("warnings", []))]
+    if (identity := record.get("identity")) and "left_out_classes" not in record:  # it warned of fewer cases then
+        model = merge({}, {key: value for key, value in identity.items() if key.startswith("model.")})["model"]
+        outside = _outside(ModelSettings(model["name"], _target_=model.get("_target_"), args=model.get("args", {})))
+        reasons += [REASONS[SEEN_IMAGENET]] * ("imagenet" in outside and identity["data.name"] not in NOT_IN_IMAGENET)
+        reasons += [REASONS[FROM_A_FILE]] * ("file" in outside)
+    return list(dict.fromkeys(reasons))
 
 
 def leak_warnings(seen: Seen, setup: Setup, data_fingerprint: str) -> list[str]:

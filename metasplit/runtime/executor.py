@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from metasplit.data.episodes import Batch
+from metasplit.device_errors import is_out_of_memory
 from metasplit.errors import MetasplitError
-from metasplit.runtime.graphs import Function, Graphs, Outputs, is_out_of_memory
+from metasplit.runtime.graphs import Function, Graphs, Outputs
 from metasplit.runtime.settings import ComputeSettings
 from metasplit.runtime.signals import interruptible
 

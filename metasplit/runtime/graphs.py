@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from metasplit.device_errors import is_out_of_memory
+
 Outputs = dict[str, Tensor]
 Function = Callable[..., Outputs]
 Capture = Callable[[Function, Sequence[Tensor]], Function]
@@ -148,13 +150,6 @@ class Graphs:
     def clear(self) -> None:
         self._replays.clear()
         self._capture = None  # a pool ends with its last graph
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """cuDNN reports that no engine's workspace fitted as having found no engine."""
-    signs: tuple[str, ...] = "unable to find an engine", "_ALLOC_FAILED", "_DEVICE_ALLOCATION_FAILED"
-    signs += "CUDA error: out of memory", "[CUDA]: out of memory"
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _same(replayed: Tensor, eager: Tensor, again: Tensor) -> bool:

@@ -19,3 +19,9 @@ OF_AN_EVALUATION = "This run was trained on other data or other splits, which ma
 )
 def test_the_warnings_of_earlier_releases_give_each_reason_once(warnings, words):
     assert all(word in reason for word, reason in zip(words, possible_leaks({"warnings": warnings}), strict=True))
+
+
+def test_an_older_run_on_pretrained_weights_is_marked_though_it_stored_no_warning():
+    identity = {"data.name": "folder", "model.name": "timm", "model.args.model_name": "resnet18.a1_in1k"}
+    assert possible_leaks({"identity": identity, "warnings": []}) == ["weights pretrained on ImageNet"]
+    assert possible_leaks({"identity": identity | {"model.args.model_name": "resnet18"}, "warnings": []}) == []

@@ -1,12 +1,15 @@
 """Fetches a benchmark into the cache. Only `prepare_data download=true` calls this."""
 
+import collections
+import hashlib
 import http.client
 import logging
+import pickletools
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.readers.pickles import refuse_failed_download
+from metasplit.data.transfer import transfer
 from metasplit.errors import MetasplitError
 from metasplit.files import unwritable
 from metasplit.locks import locked
@@ -55,46 +58,55 @@ SOURCES = {
 
 
 def download(name: str, folder: Path, mirror: str | None = None) -> None:
-    """`folder` appears only when every file is whole. Finished files survive an interruption."""
+    """`folder` appears only when every file is whole. If it is there, its files are checked, and mended."""
     if name not in SOURCES:
         raise MetasplitError(
             f"There is no download for data={name}, only for {', '.join(SOURCES)}. Drop download=true."
         )
     source, partial = SOURCES[name], folder.with_name(folder.name + ".partial")
     with locked(folder.with_name(folder.name + ".lock")):
-        if folder.is_dir():
-            return
+        is_new = not folder.is_dir()
         for file, md5 in source.md5.items():
-            _fetch(f"{(mirror or source.address).rstrip('/')}/{file}", partial / file, md5)
-        for file in source.md5:
-            if file.endswith(".zip"):
-                extract(partial / file)
-        partial.rename(folder)
+            path = (partial if is_new else folder) / file
+            if not is_new and path.suffix == ".zip" and not path.exists():  # unpacked, and deleted to save space
+                continue
+            if is_fetched := not path.is_file() or _fault(path, md5):
+                _fetch(f"{(mirror or source.address).rstrip('/')}/{file}", path, md5)
+            if path.suffix == ".zip" and (is_new or is_fetched):
+                extract(path)
+        if is_new:
+            partial.rename(folder)
 
 
 def _fetch(url: str, path: Path, md5: str | None) -> None:
-    from torchvision.datasets.utils import check_md5, download_url  # importing torchvision takes seconds
-
-    if path.is_file():
-        return
     logger.info("Downloading %s", url)
-    unchecked = path.with_name(path.name + ".download")
+    unchecked = path.with_name(f".{path.name}.download")
     try:
-        unchecked.unlink(missing_ok=True)
-        download_url(url, unchecked.parent, unchecked.name)
-        refuse_failed_download(unchecked)
-        if md5 is not None and not check_md5(unchecked, md5):
-            raise MetasplitError(
-                f"{url} arrived cut short or changed: its MD5 checksum is not {md5}. Try again, or set mirror."
-            )
-        unchecked.rename(path)
-    except (OSError, http.client.HTTPException, RuntimeError, ValueError) as error:
+        transfer(url, unchecked)
+    except (OSError, http.client.HTTPException, ValueError) as error:
         raise MetasplitError(
             f"Cannot download {url} to {path.parent} ({error}). "
-            "Try again, set mirror, or give your own copy as data.root."
+            "Run the command again to go on from there, set mirror, or give your own copy as data.root."
         ) from error
-    finally:
-        unchecked.unlink(missing_ok=True)
+    if fault := _fault(unchecked, md5):
+        unchecked.unlink()
+        raise MetasplitError(f"{url} {fault}. Try again, or set mirror.")
+    unchecked.replace(path)
+
+
+def _fault(path: Path, md5: str | None) -> str | None:
+    """The files without a checksum are pickles, which mark their own end. A server need not state a length."""
+    with path.open("rb") as file:
+        if file.peek().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+            return "gave a web page, not data"
+        if md5 is not None:
+            found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+            return None if found == md5 else f"arrived cut short or changed: its MD5 checksum is not {md5}"
+        try:
+            collections.deque(pickletools.genops(file), maxlen=0)  # which only parses
+        except (ValueError, MemoryError, OverflowError):
+            return "arrived cut short, or is not a pickle"
+    return None
 
 
 def extract(path: Path) -> None:

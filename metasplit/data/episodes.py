@@ -87,7 +87,7 @@ class EpisodeSource(ABC):
         return {}
 
     def leaks(self) -> list[str]:
-        """Warnings about anything in the data that would raise the scores."""
+        """Warnings about anything in the data that would raise the scores, or that was passed over in reading it."""
         return []
 
     def _send(self, array: np.ndarray) -> Tensor:

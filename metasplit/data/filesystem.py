@@ -1,22 +1,21 @@
 """Looks at users' folders: the same names in the same order under any locale, and no link that hides or repeats."""
 
-import logging
 import os
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from metasplit.data.images import is_hidden, is_image
+from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
 from metasplit.paths import describe_broken_link
 
 ClassFiles = dict[str, list[str]]
+ANNOTATIONS = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".xlsx", ".xls", ".ods")
 NEVER_FOLDERS = (
     *(".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".pdf", ".zip", ".tar", ".gz", ".tgz", ".log", ".yaml", ".yml"),
     *(".npy", ".npz", ".pkl", ".pickle", ".pt", ".pth", ".ckpt", ".mat", ".h5", ".py", ".sh", ".ipynb"),
 )
-
-logger = logging.getLogger(__name__)
 
 
 def normalised(text: str) -> str:
@@ -76,14 +75,22 @@ def refuse_broken_links(folder: Path) -> None:
         _refuse_if_broken(entry)
 
 
-def images_under(folder: str | Path, skipped: list[str] | None = None, above: tuple[str, ...] = ()) -> list[str]:
-    """The images in a folder and below it. Other files are added to `skipped`."""
+def images_under(
+    folder: str | Path, skipped: list[str] | None = None, above: tuple[str, ...] = (), broken: list[str] | None = None
+) -> list[str]:
+    """The images in a folder and below it. Other files are added to `skipped`.
+
+    A link to an image that is gone is refused, unless there is a list `broken` to add it to.
+    """
     found, above = [], (*above, os.path.realpath(folder))
     for entry in entries(folder):
         if is_folder(entry):
             if _leads_back(entry, above):
                 raise MetasplitError(f"{entry.path} is a loop of links: it leads to a folder that holds it. Remove it.")
-            found += images_under(entry.path, skipped, above)
+            found += images_under(entry.path, skipped, above, broken)
+            continue
+        if broken is not None and is_image(entry.name) and not os.path.exists(entry.path):
+            broken.append(entry.path)
             continue
         _refuse_if_broken(entry)
         if is_image(entry.name) and entry.is_file():  # opening a pipe would wait for ever
@@ -118,19 +125,39 @@ def class_folders(folder: Path) -> ClassFiles:
     skipped = [entry.path for entry in entries(folder) if is_image(entry.name) and not is_folder(entry)]  # of no class
     classes = {}
     for name, path in named_subfolders(folder).items():
-        classes[name] = images_under(path, skipped)
-        if not classes[name]:
-            raise MetasplitError(
-                f"The class folder {path} holds no JPEG, PNG or other known images. Fill or remove it."
-            )
+        others: list[str] = []
+        if files := images_under(path, others):
+            classes[name] = files
+            skipped += others
+        elif (others := _of_the_user(others)) and all(file.lower().endswith(ANNOTATIONS) for file in others):
+            remark("%s holds only tables or text, such as %s, so it is no class.", path, os.path.basename(others[0]))
+        else:
+            raise MetasplitError(f"The class folder {path} {without_images(others)}")
     report_skipped(skipped)
     return classes
 
 
+def without_images(files: Sequence[str]) -> str:
+    """Completes "The folder ...", given the other files that it holds."""
+    if not (files := _of_the_user(files)):
+        return "holds no images. Fill or remove it."
+    return (
+        f"holds only files of a kind that is not read ({_suffixes(files)}). Convert them to JPEG or PNG or, if it is "
+        "no class, start its name with a dot."
+    )
+
+
 def report_skipped(files: Sequence[str]) -> None:
-    if files := [file for file in files if os.path.basename(file).lower() not in ("thumbs.db", "desktop.ini")]:
-        suffixes = ", ".join(sorted({Path(file).suffix.lower() or "no suffix" for file in files}))
-        logger.warning("Passed over %d files (%s), such as %s.", len(files), suffixes, files[0])
+    if files := _of_the_user(files):
+        remark("Passed over %d files (%s), such as %s.", len(files), _suffixes(files), files[0])
+
+
+def _of_the_user(files: Sequence[str]) -> list[str]:
+    return [file for file in files if os.path.basename(file).lower() not in ("thumbs.db", "desktop.ini")]
+
+
+def _suffixes(files: Sequence[str]) -> str:
+    return ", ".join(sorted({Path(file).suffix.lower() or "no suffix" for file in files}))
 
 
 def _refuse_if_broken(entry: os.DirEntry[str]) -> None:

@@ -83,6 +83,8 @@ class ImageEpisodes(EpisodeSource):
         is_whole = all(len(self._sizes[split]) == len(self.store.sizes[split]) for split in SPLITS)
         return {
             "form": self.store.manifest["form"],
+            "split": self.store.split_source,
+            "warnings": self.store.warnings,
             "standard": is_standard(self._settings.name, self.store) and is_whole,
             "classes": {split: len(self._sizes[split]) for split in SPLITS},
             "images": {split: int(self._sizes[split].sum()) for split in SPLITS},
@@ -95,7 +97,7 @@ class ImageEpisodes(EpisodeSource):
             "are in more than one split": len(self.store.manifest["duplicates"]),
             "of val and test repeat another of their class": self.store.manifest["repeats"],
         }
-        return [
+        return self.store.warnings + [
             f"{count} images {problem}, which raises the scores. Remove the copies."
             for problem, count in counts.items()
             if count > NEGLIGIBLE_COPIES * scored

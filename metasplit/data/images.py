@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,10 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from metasplit.data.checksums import image_digest
+from metasplit.data.unread_kinds import FORMATS, UnreadKind, why_unread
 from metasplit.errors import MetasplitError
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,6 +34,7 @@ R = TypeVar("R")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is stricter
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # of odd tags, naming no file
+logging.getLogger("PIL.TiffImagePlugin").addHandler(logging.NullHandler())  # likewise, of too many bands
 # Pillow knows 16 bits with zero for white only in Intel's byte order, and ImageJ writes the other.
 TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
@@ -59,21 +61,22 @@ def is_image(name: str) -> bool:
 
 def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None) -> Picture:
     name = name or source
-    try:
-        with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        try:
             # Given a path, Pillow maps an uncompressed file, and then mixes up the rows of a TIFF on its side.
             file = stack.enter_context(open(source, "rb")) if isinstance(source, str | Path) else source
+        except OSError as error:
+            raise MetasplitError(f"Cannot read {name}: {error.strerror}. Check its path and permissions.") from error
+        try:
             return conform(_as_shown(stack.enter_context(_open(file))), shape)
-    except Image.DecompressionBombError:
-        raise MetasplitError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
-    except UnidentifiedImageError:
-        if str(name).lower().endswith(".avif") and "AVIF" not in Image.OPEN:
-            raise MetasplitError(f"This Pillow cannot read AVIF, as {name} is. Install Pillow 11.3 or later.") from None
-        raise MetasplitError(
-            f"{name} is empty, damaged, or not an image of a known kind. Replace or remove it."
-        ) from None
-    except Exception as error:  # each of Pillow's decoders has its own kinds
-        raise MetasplitError(f"Cannot read the image {name} ({str(error)[:200]}). Replace or remove it.") from error
+        except Image.DecompressionBombError:
+            raise MetasplitError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it.") from None
+        except Exception as error:  # each of Pillow's decoders has its own kinds
+            if str(name).lower().endswith(".avif") and "AVIF" not in Image.OPEN:
+                raise MetasplitError(
+                    f"This Pillow cannot read AVIF, as {name} is. Install Pillow 11.3 or later."
+                ) from None
+            raise MetasplitError(f"{name} {why_unread(file, error)}") from error
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -109,7 +112,7 @@ def _tiff_as_shown(image: TiffImagePlugin.TiffImageFile) -> Image.Image:
     """Pillow stands a TIFF up as it loads it, but leaves grey of more than 8 bits as it is stored."""
     tags = image.tag_v2
     if image.mode == "I" or 2 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()):
-        raise ValueError("32-bit or signed pixels have no agreed white; save it with 8 or 16 bits")
+        raise UnreadKind("32-bit or signed pixels have no agreed white")
     image.load()
     if not image.mode.startswith("I") and image.mode != "F":
         return image
@@ -126,7 +129,7 @@ def conform(image: Image.Image, shape: ImageShape) -> Picture:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):
-            raise ValueError(f"its values are not between 0 and {white}")
+            raise UnreadKind(f"its values are not between 0 and {white}")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -1,6 +1,7 @@
 """From data settings to their episodes."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,15 +10,19 @@ from pathlib import Path
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
-from metasplit.data.preparation import cache_folder, find_root, open_store
+from metasplit.data.preparation import cache_folder, given_root, open_store
 from metasplit.data.settings import DataSettings
 from metasplit.errors import MetasplitError
+
+logger = logging.getLogger(__name__)
 
 
 def open_episodes(settings: DataSettings) -> EpisodeSource:
     if not settings.has_classes:
         return LinearEpisodes(settings.dim, settings.noise, settings.seed)
-    return ImageEpisodes(open_store(settings), settings)
+    store = open_store(settings)
+    logger.info("Split: %s", store.split_source)
+    return ImageEpisodes(store, settings)
 
 
 @contextlib.contextmanager
@@ -41,6 +46,6 @@ def on_trial(settings: DataSettings, given: EpisodeSource | None = None) -> Iter
 
 def with_absolute_paths(settings: DataSettings) -> DataSettings:
     """So that `evaluate` finds the data from any folder."""
-    root = None if settings.is_generated else str(find_root(settings))
+    root = None if settings.is_generated else str(given_root(settings))
     lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
     return replace(settings, root=root, lists=lists, cache=str(Path(settings.cache).expanduser().resolve()))

@@ -1,7 +1,9 @@
 """From data settings to a store: finds it in the cache, or makes it from the user's files."""
 
+import contextlib
 import hashlib
 import logging
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +12,13 @@ from metasplit.data.generations import discard, generations, newest, next_genera
 from metasplit.data.images import ImageShape
 from metasplit.data.readers import recognise
 from metasplit.data.readers.base import Found, Request
+from metasplit.data.readers.beside import refuse_split_beside
+from metasplit.data.remarks import keeping_remarks, without_places
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import STANDARDS
 from metasplit.data.store import MANIFEST, PIXELS, Store, read_manifest, write_store
 from metasplit.errors import MetasplitError
-from metasplit.files import refuse_inside
+from metasplit.files import refuse_inside, write_json
 from metasplit.locks import locked
 from metasplit.paths import user_path
 
@@ -36,10 +40,16 @@ def open_store(settings: DataSettings, look_again: bool = False) -> Store:
         return _prepared_elsewhere(Store(root, cache), shape)
     first = _first_generation(settings)
     if not look_again and sources.untouched(folder := newest(first)) and (folder / MANIFEST).is_file():
-        return Store(folder, cache)
+        store = Store(folder, cache)
+        _look_beside(settings, store.classes, bool(store.manifest.get("is_dealt")))
+        return store
 
     lists = _absolute_lists(settings)
-    found = recognise(Request(root, replace(settings, lists=lists))) if root else _generated(settings)
+    with keeping_remarks(root, lists) as warnings:
+        found = recognise(Request(root, replace(settings, lists=lists))) if root else _generated(settings)
+    if isinstance(found.layout, Mapping):
+        _look_beside(settings, found.layout, found.is_dealt)
+    notes = {"split": without_places(found.split_from, root, lists), "is_dealt": found.is_dealt, "warnings": warnings}
     # Both are taken before any image is read, so that a change during the reading shows next time.
     signature, watched = sources.signature(found), root and sources.watch_list(found, root)
     if not _is_current(folder := newest(first), signature):
@@ -48,15 +58,16 @@ def open_store(settings: DataSettings, look_again: bool = False) -> Store:
                 changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
                 folder = next_generation(first)
                 logger.info("%sPreparing %s (%s) in %s", changed, settings.name, found.form, folder)
-                logger.info("Split: %s", found.split_from)
-                notes = {"form": found.form, "split_from": found.split_from, "signature": signature}
-                write_store(folder, found.splits(), shape, notes)
+                write_store(folder, found.splits(), shape, {"form": found.form, **notes, "signature": signature})
                 for older in generations(first)[:-1]:
                     discard(older / PIXELS)
-    if watched:
-        sources.watch(folder, watched)
     store = Store(folder, cache)
-    store.manifest["split_from"] = found.split_from  # the first release did not record it
+    earlier, store.manifest = store.manifest, store.manifest | notes  # a warning can change while the pixels do not
+    with contextlib.suppress(MetasplitError):  # a read-only cache still opens, only more slowly
+        if store.manifest != earlier:
+            write_json(folder / MANIFEST, store.manifest)
+        if watched:
+            sources.watch(folder, watched)
     return store
 
 
@@ -94,10 +105,30 @@ def find_root(settings: DataSettings) -> Path:
     )
 
 
+def given_root(settings: DataSettings) -> Path:
+    """As `find_root`, but where the root is a link, the link."""
+    root = find_root(settings)
+    given = user_path("data.root", settings.root or f"data/{settings.name}")
+    return given.parent.resolve() / given.name if given.is_symlink() else root
+
+
+def _look_beside(settings: DataSettings, classes: Mapping[str, Collection[str]], is_dealt: bool) -> None:
+    """At every opening, since the folders round the root change too often to be watched.
+
+    A benchmark with its own split often lies beside the lists of other benchmarks of the same classes.
+    """
+    is_chosen = settings.legacy or not settings.look_beside or (settings.lists and not is_dealt)
+    if not is_chosen and (is_dealt or settings.name == "folder"):
+        for root in dict.fromkeys([given_root(settings), find_root(settings)]):
+            refuse_split_beside(root, classes, is_dealt)
+
+
 def _first_generation(settings: DataSettings) -> Path:
     root = None if settings.is_generated else find_root(settings)
     shape = (settings.size, settings.size, settings.channels)
     origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
+    if settings.legacy != settings.may_be_dealt or settings.first_label is not None:  # else as release 0.1 named it
+        origin += repr((settings.legacy, settings.first_label))
     digest = hashlib.sha256(origin.encode()).hexdigest()[:10]
     return user_path("data.cache", settings.cache) / f"{settings.name}-{digest}"
 

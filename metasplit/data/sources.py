@@ -1,6 +1,5 @@
 """Notices when the files behind a store change, from their names, sizes and modification times."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterable
@@ -8,15 +7,10 @@ from pathlib import Path
 
 from metasplit.data.images import is_image
 from metasplit.data.readers.base import Found
-from metasplit.data.store import read_manifest
 from metasplit.errors import MetasplitError
 from metasplit.files import write_atomically
 
-WATCHED = "sources-2.txt"
-# The first release watched too little and misread some layouts. Its list is trusted only for these; any other store of
-# its making is recognised afresh, and kept if nothing differs.
-FIRST_WATCHED = "sources.txt"
-FIRST_SOUND_FORMS = ("images with CSV lists", "ILSVRC-2012 with image lists", "cache pickles", "category pickles")
+WATCHED = "sources-3.txt"  # under a new name, every store's files are recognised afresh, and it is kept if none differs
 TIFF_DECODING = 2  # raise it with any change to the pixels that a TIFF file gives
 
 
@@ -42,22 +36,15 @@ def watch_list(found: Found, root: Path) -> bytes:
 
 
 def watch(store_folder: Path, paths: bytes) -> None:
-    with contextlib.suppress(MetasplitError):  # a read-only cache still opens, only more slowly
-        write_atomically(store_folder / WATCHED, paths)
+    write_atomically(store_folder / WATCHED, paths)
 
 
 def untouched(store_folder: Path) -> bool:
     """True saves listing the folders and parsing the split lists again."""
     try:
-        if (store_folder / WATCHED).exists():
-            watched = (store_folder / WATCHED).read_bytes()
-        else:
-            watched = (store_folder / FIRST_WATCHED).read_bytes()
-            if read_manifest(store_folder)["form"] not in FIRST_SOUND_FORMS or b".tif" in watched.lower():
-                return False
-        stamp, *paths = watched.split(b"\0")
+        stamp, *paths = (store_folder / WATCHED).read_bytes().split(b"\0")
         return _stamp(paths).encode() == stamp
-    except (OSError, MetasplitError):
+    except OSError:
         return False
 
 

@@ -62,6 +62,17 @@ class Store:
             raise _damaged(folder / PIXELS, f"cannot be read ({error.strerror})") from error
         self._source_digests = self._read_source_digests()
 
+    @property
+    def split_source(self) -> str:
+        """Where the split came from. What older stores say of it has their author's paths."""
+        dealt = re.search(r"dealt at random by data.seed=\d+$", str(self.manifest.get("split_from")))
+        return self.manifest.get("split") or "as in the prepared store" + (f", {dealt[0]}" if dealt else "")
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the readers remarked on."""
+        return self.manifest.get("warnings") or []
+
     def digests(self, rows: range) -> list[bytes]:
         """Of these images' pixels as they are stored."""
         return [image_digest(self.images[row].tobytes()) for row in rows]
@@ -219,5 +230,7 @@ _MANIFEST_FIELDS: dict[str, Callable[[Any], object]] = {
     "duplicates": lambda groups: (
         _is_list_of(groups, list) and all(_is_list_of(copy, str) and len(copy) == 2 for each in groups for copy in each)
     ),
+    "split": lambda source: isinstance(source, str | None),
+    "warnings": lambda warnings: warnings is None or _is_list_of(warnings, str),
     "repeats": lambda count: type(count) is int,
 }

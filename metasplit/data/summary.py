@@ -20,7 +20,7 @@ def summarise(name: str, store: Store) -> str:
     lines = [
         f"{name}: {size}x{size}x{channels}, fingerprint {store.fingerprint}",
         f"layout: {store.manifest['form']}",
-        f"split: {store.manifest.get('split_from', 'as in the prepared store')}",
+        f"split: {store.split_source}",
     ]
     for split, sizes in store.sizes.items():
         each = str(sizes.min()) if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"

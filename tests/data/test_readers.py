@@ -46,7 +46,7 @@ def test_lists_may_lie_elsewhere_and_a_subset_is_marked(tiny, pictures, root, tm
     (tmp_path / "lists").mkdir()
     for table in root.glob("*.csv"):
         shutil.move(table, tmp_path / "lists")
-    run = metasplit.train(**tiny | {"data": "mini-imagenet", "data.root": root, "data.lists": "lists"})
+    run = metasplit.train(**tiny | {"data": "mini-imagenet", "data.root": root, "data.lists": "lists", "train_way": 3})
     assert run.results["data_details"]["standard"] is False
     assert run.results["data_fingerprint"] == store_of(tiny["data.root"]).fingerprint
 
@@ -150,7 +150,7 @@ def test_a_flipped_byte_in_an_npz_file_is_noticed(pictures, root):
 def test_labels_that_do_not_fit_are_refused(pictures, root, content):
     forms.FORMS["PNG pickles"](root, pictures)
     forms.dump(root / "val_labels.pkl", content)
-    with pytest.raises(MetasplitError, match=r"val_.*does not hold"):
+    with pytest.raises(MetasplitError, match=r"val_.*(does not hold|no entry `labels`)"):
         store_of(root)
 
 

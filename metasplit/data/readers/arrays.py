@@ -14,14 +14,17 @@ from metasplit.data.readers.contents import (
     Contents,
     classes_of,
     contents_of,
+    counted_in,
     picture_of,
     rows_of,
 )
+from metasplit.data.readers.label_names import Counted, LabelNames
 from metasplit.data.readers.npz import open_arrays
-from metasplit.data.readers.pickles import load_pickle
+from metasplit.data.readers.pickles import WHAT_IS_READ, load_pickle
 from metasplit.data.readers.places import ARRAY_SUFFIXES, document_triples, list_folders
 from metasplit.data.readers.triples import Triple, find_splits
 from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
+from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
 
 PUBLISHED = (
@@ -35,6 +38,7 @@ PUBLISHED = (
     ("npz files", ["{}_images.npz", "tiered-imagenet-{}_images.npz"]),
 )
 TIERED_FORMS = ("PNG pickles", "npz files")
+NAMING = 2  # raise it with any change to the names that labels get, so that cached stores are made again
 BENCHMARKS = ("tiered-imagenet", "mini-imagenet", "cifar-fs", "omniglot")
 
 
@@ -83,13 +87,20 @@ def _found(form: str, files: Triple, labels: Triple | None, request: Request, pu
         raise MetasplitError(f"{files['train']} brings its own split, so data.lists would be ignored. Drop it.")
     scratch = Path(request.settings.cache).expanduser()
 
+    def counted() -> Iterator[Counted]:
+        for path in (labels or files).values():
+            with _blaming(path), _opened(path, scratch) as content:
+                yield from counted_in(content, path)
+
+    label_names = LabelNames(request.settings, counted)
+
     def read() -> Iterator[SplitImages]:
         name_classes = _namer(request.root, may_restart=not published)
         apart = {}
         for split, path in (labels or {}).items():  # these are small, so their faults show before any image is read
             with _blaming(path), _opened(path, scratch) as content:
                 content = content if isinstance(content, dict) else {"labels": content}
-                apart[split] = name_classes(split, classes_of(content), "label_specific" in content)
+                apart[split] = name_classes(split, classes_of(content, label_names, path), "label_specific" in content)
         for split in SPLITS:
             yield from one_split(split, apart.get(split), name_classes)
 
@@ -97,7 +108,7 @@ def _found(form: str, files: Triple, labels: Triple | None, request: Request, pu
     def one_split(split: str, classes: dict[str, list[int]] | None, name_classes: "Namer") -> Iterator[SplitImages]:
         path = files[split]
         with _blaming(path), _opened(path, scratch) as content:
-            contents = contents_of(content) if classes is None else _unlabelled(content)
+            contents = contents_of(content, label_names, path) if classes is None else _unlabelled(content)
             if isinstance(content, dict):
                 content.clear()  # a pickle's text, from which the pixels were copied
             classes = name_classes(split, contents.classes, not contents.labelled) if classes is None else classes
@@ -116,7 +127,8 @@ def _found(form: str, files: Triple, labels: Triple | None, request: Request, pu
 
             yield SplitImages(split, {name: len(rows) for name, rows in classes.items()}, images())
 
-    return Found(form, name_files(files.values()), [*files.values(), *(labels or {}).values()], read)
+    naming = None if published or request.settings.legacy else NAMING
+    return Found(form, name_files(files.values()), [*files.values(), *(labels or {}).values()], read, naming)
 
 
 Namer = Callable[[str, ClassRows, bool], dict[str, list[int]]]
@@ -161,8 +173,10 @@ def _opened(path: Path, scratch: Path) -> contextlib.AbstractContextManager[Any]
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
+    except UnreadKind as error:
+        raise MetasplitError(f"{path} holds data of a kind that is not read: {error}. {WHAT_IS_READ}") from error
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"it has no entry {error}" if isinstance(error, KeyError) else str(error)
         raise MetasplitError(
-            f"{path} does not hold what its name says: {cause[:200]}. Get the published file again, or move it."
+            f"{path} does not hold what its name says: {cause[:200]}. Correct it, or get the published file again."
         ) from error

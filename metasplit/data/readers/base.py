@@ -35,6 +35,8 @@ class Found:
     layout: object = None
     consulted: Sequence[Path] = ()
     """A change to one of these could change how the data is read, so it is then recognised again."""
+    is_dealt: bool = False
+    """Whether the split was drawn here, for want of one."""
 
 
 def from_files(

@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,16 @@ from PIL import Image
 
 from metasplit.data.filesystem import normalised
 from metasplit.data.images import ImageShape, Picture, conform, decode
+from metasplit.data.readers.label_names import Counted, LabelNames
 from metasplit.data.readers.npz import NpyRows
 from metasplit.data.readers.pickles import PickledArray, text
+from metasplit.data.unread_kinds import UnreadKind
 
 IMAGE_KEYS = ("image_data", "data", "images", "features", "imgs", "x", "X")
 LABEL_KEYS = ("label_specific", "labels", "targets", "label", "fine_labels", "y", "Y")
-NAME_KEYS = ("class_names", "label_names", "classes", "label_str")
+NAME_KEYS = ("label_specific_str", "class_names", "label_names", "classes", "label_str", "catname2label")
+MAPPING_KEYS = ("label_specific_str", "catname2label")
+SEQUENCES = (list, tuple, PickledArray, NpyRows)
 
 ClassRows = dict[str | int, list[int]]
 """A class that has no name goes by its number."""
@@ -29,7 +33,7 @@ class Contents(NamedTuple):
     """False where a class is only a position in the file."""
 
 
-def contents_of(content: Any) -> Contents:
+def contents_of(content: Any, label_names: LabelNames, source: object) -> Contents:
     """Images beside their labels, a mapping from each class to its images, or one array (class, image, ...)."""
     if isinstance(content, Mapping) and content.keys() == {"arr_0", "arr_1"}:  # np.savez(file, images, labels)
         content = content["arr_0"], content["arr_1"]
@@ -44,44 +48,75 @@ def contents_of(content: Any) -> Contents:
     if len(getattr(images, "shape", ())) == 5 and not any(key in content for key in LABEL_KEYS):
         count, each = images.shape[:2]
         classes: ClassRows = {number: list(range(number * each, (number + 1) * each)) for number in range(count)}
-        return Contents(classes, lambda row: images[divmod(row, each)], count * each, labelled=False)
-    return Contents(classes_of(content), images.__getitem__, len(images))
+        names = next((_vector(content[key]) for key in NAME_KEYS if isinstance(content.get(key), SEQUENCES)), [])
+        if labelled := len(names) == count and not label_names.legacy:
+            classes = _renamed(classes, names.__getitem__)
+        return Contents(classes, lambda row: images[divmod(row, each)], count * each, labelled)
+    return Contents(classes_of(content, label_names, source), images.__getitem__, len(images))
 
 
-def classes_of(content: Mapping[str, Any]) -> ClassRows:
+def classes_of(content: Mapping[str, Any], label_names: LabelNames, source: object) -> ClassRows:
     if "class_dict" in content:
         return _renamed({name: _vector(rows) for name, rows in content["class_dict"].items()}, lambda name: name)
-    key = next((key for key in LABEL_KEYS if key in content), None)
-    if key is None:
-        raise ValueError("it has no entry `labels`")
-    rows = defaultdict(list)
-    for row, label in enumerate(_vector(content[key])):
-        rows[label].append(row)
-    names = content.get("label_specific_str", {})
-    names = names if isinstance(names, Mapping) else dict(enumerate(_vector(names)))
-    names = names or _listed_names(content, rows)
-    names = names or {label: name for name, label in content.get("catname2label", {}).items()}
+    rows = _rows_by_label(content)
+    names: Mapping[Any, Any] = {}
+    for given in _names_in(content, rows, source, label_names.legacy):
+        if names := label_names(given) if isinstance(given, Counted) else given:
+            break
+    if lacking := [label for label in rows if names and label not in names]:
+        raise ValueError(f"its label {lacking[0]!r:.80} has no class name")
     return _renamed(rows, lambda label: text(names[label]) if names else label)
 
 
-def _listed_names(content: Mapping[str, Any], rows: Mapping[Any, list[int]]) -> dict[Any, Any]:
-    """From a list of names that the labels count into, or that has one for each image."""
-    for key in NAME_KEYS:
-        if isinstance(content.get(key), list | tuple | PickledArray | NpyRows):
-            names = _vector(content[key])
-            if len(names) == sum(map(len, rows.values())):
-                if all(len({names[row] for row in members}) == 1 for members in rows.values()):
-                    return {label: names[members[0]] for label, members in rows.items()}
-            elif rows.keys() <= set(range(len(names))):
-                return dict(enumerate(names))
-    return {}
+def counted_in(content: Any, source: object) -> list[Counted]:
+    """Its labels, if they count into a list of names."""
+    if not isinstance(content, Mapping) or not any(key in content for key in LABEL_KEYS):
+        return []
+    first = next(_names_in(content, _rows_by_label(content), source, legacy=False), None)
+    return [first] if isinstance(first, Counted) else []
+
+
+def _rows_by_label(content: Mapping[str, Any]) -> dict[Any, list[int]]:
+    key = next((key for key in LABEL_KEYS if key in content), None)
+    if key is None:
+        raise UnreadKind("it has no entry `labels`")
+    rows = defaultdict(list)
+    for row, label in enumerate(_vector(content[key])):
+        rows[label].append(row)
+    return rows
+
+
+def _names_in(
+    content: Mapping[str, Any], rows: Mapping[Any, list[int]], source: object, legacy: bool
+) -> Iterator[Mapping[Any, Any] | Counted]:
+    """Each label's name, from a mapping or from a name for each image, or else a list that the labels count into."""
+    for key in (key for key in NAME_KEYS if key in content):
+        given = content[key]
+        if isinstance(given, Mapping) and (key in MAPPING_KEYS or not legacy):
+            pairs = [(int(a) if isinstance(a, str) and a.isdecimal() else a, b) for a, b in given.items()]
+            inverse = {label: name for name, label in given.items() if isinstance(label, int | str)}
+            both = [inverse] if key == "catname2label" else [given, dict(pairs), inverse]
+            yield from (names for names in both if key in MAPPING_KEYS or names.keys() & rows.keys())
+        if not isinstance(given, SEQUENCES) or not len(names := _vector(given)):
+            continue
+        if len(names) == sum(map(len, rows.values())):
+            if all(len({names[row] for row in members}) == 1 for members in rows.values()):
+                yield {label: names[members[0]] for label, members in rows.items()}
+                continue
+            if legacy:
+                continue
+            if len(set(names)) < len(names):
+                raise ValueError(f"its `{key}` gives images of one label different names")
+        only_lists_the_labels = rows.keys() <= set(names) and names != list(range(len(names))) and not legacy
+        if rows and not only_lists_the_labels and not any(isinstance(label, str | bytes) for label in rows):
+            yield Counted(source, set(rows), names)
 
 
 def rows_of(images: Any) -> Any:
     if isinstance(images, PickledArray):
         images = np.asarray(images)
     if not isinstance(images, list | tuple | np.ndarray | NpyRows) or 0 in getattr(images, "shape", ()):
-        raise ValueError("it has no array or list of images")
+        raise UnreadKind("it has no array or list of images")
     return images
 
 
@@ -90,27 +125,31 @@ def picture_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> Pi
     if isinstance(item, str | bytes | bytearray):
         return decode(io.BytesIO(item.encode("latin1") if isinstance(item, str) else item), shape, name)
     if not isinstance(item, PickledArray | np.ndarray):
-        raise ValueError(f"an image is a {type(item).__name__}, not an array")
+        raise UnreadKind(f"each example is a {type(item).__name__}")
     pixels = np.asarray(item)
     if pixels.dtype == np.uint8 and pixels.shape[1:] in ((), (1,)) and not isinstance(item, np.ndarray):
         return decode(io.BytesIO(pixels.tobytes()), shape, name)
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3):
         pixels = pixels.transpose(1, 2, 0)
+    if pixels.ndim == 1:
+        raise UnreadKind(f"each example is a vector of {len(pixels)} numbers, such as an embedding or a flat image")
     if pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
-        raise ValueError(f"an image has the shape {pixels.shape}, not (rows, columns, 3)")
+        raise UnreadKind(f"each example has the shape {pixels.shape}")
     if pixels.dtype != np.uint8:
         whole = pixels.dtype.kind in "iuf" and np.array_equal(pixels, np.clip(pixels, 0, 255).round())
         if not whole or pixels.max() == 1:
-            raise ValueError(f"its {pixels.dtype} values are not pixels from 0 to 255; save them as uint8")
+            raise UnreadKind(f"its {pixels.dtype} values are not pixels from 0 to 255")
         pixels = pixels.astype(np.uint8)
     pixels = pixels.reshape(*pixels.shape[:2], -1)[..., :: -1 if bgr else 1]
     return conform(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]), shape)
 
 
 def _by_class(content: Mapping[Any, Any]) -> Contents:
-    if not all(isinstance(images, list | tuple | PickledArray | NpyRows) for images in content.values()):
-        raise ValueError(f"it has no entry `images` or `data`, only {str(list(content)[:4])[:100]}")
+    if not all(isinstance(images, SEQUENCES) for images in content.values()):
+        raise UnreadKind(f"it has no entry `images` or `data`, only {str(list(content)[:4])[:100]}")
     groups = {name: rows_of(images) for name, images in content.items()}
+    if any(len(getattr(groups.get(key), "shape", ())) == 1 for key in LABEL_KEYS):  # and not a class of that name
+        raise UnreadKind(f"it has labels but no entry `images` or `data`, only {str(list(content)[:4])[:100]}")
     places: list[tuple[Any, int]] = []
     classes = {}
     for name, images in groups.items():
@@ -142,4 +181,4 @@ def _vector(values: Any) -> list[Any]:
         flat = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
         if all(isinstance(value, int | float | str | bytes) for value in flat):
             return flat
-    raise ValueError("its labels are not one number or name for each image")
+    raise UnreadKind("its labels are not one number or name for each image")

@@ -1,10 +1,9 @@
 """Data that brings no split of its classes, so that `data.seed` deals one."""
 
-import logging
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,16 +13,17 @@ from metasplit.data.readers.folders import characters, classes_in
 from metasplit.data.readers.lists import labelled_images
 from metasplit.data.readers.matching import report_unlisted_images
 from metasplit.data.readers.places import FEWEST_CLASSES, OMNIGLOT_FOLDERS, holds_few_shot_splits, levels, list_folders
-from metasplit.data.readers.unused import refuse_unread_splits, report_lists_above
+from metasplit.data.readers.unused import refuse_unread_splits
+from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
-
-T = TypeVar("T")
-
-logger = logging.getLogger(__name__)
 
 
 def read_unsplit(request: Request) -> Found | None:
-    """A benchmark has a published split, so only own images are dealt, and Omniglot, which has several."""
+    found = _deal(request)
+    return found and replace(found, is_dealt=True)
+
+
+def _deal(request: Request) -> Found | None:
     inner = levels(request.root)
     for level in inner:
         if any((level / name).is_dir() for name in OMNIGLOT_FOLDERS):
@@ -38,7 +38,7 @@ def read_unsplit(request: Request) -> Found | None:
             return _deal_classes("images with a table of labels", table[0], table[1], request, [table[0]])
     for level in inner[: inner.index(parent) + 1]:
         refuse_broken_links(level)
-    if request.settings.name not in ("folder", "omniglot") or request.settings.lists:
+    if not request.settings.may_be_dealt or request.settings.lists:
         return None
     if len(subfolders(parent)) < 2 or not pictured[parent]:
         return None
@@ -49,9 +49,8 @@ def read_unsplit(request: Request) -> Found | None:
             f"{holder} holds split folders, and dealing the classes at random would ignore them. Give it as data.root, "
             f"or give {parent} to deal them."
         )
-    report_lists_above(request.root)
     if beside:
-        logger.warning("Took the classes from %s, and passed over the images in %s.", parent, beside[0])
+        remark("Took the classes from %s, and passed over the images in %s.", parent, beside[0])
     if request.settings.name == "omniglot":
         return _merged_omniglot(parent, request)
     return _deal_classes("one folder of classes", parent, classes_in(parent, request), request)
@@ -71,19 +70,20 @@ def _deal_classes(form: str, source: Path, classes: ClassFiles, request: Request
             "or more. If the classes lie further in, give that folder as data.root. Otherwise add classes, lower "
             "data.holdout, or train on other data and give these to `predict`."
         )
-    parts = _three_parts(_shuffled(sorted(classes), request), held_out)
+    parts = _three_parts(sorted(classes), held_out, request)
     splits = {split: {name: classes[name] for name in part} for split, part in parts.items()}
     return from_files(form, f"the classes of {source}, {_dealt(request)}", splits, request, lists)
 
 
 def _merged_omniglot(parent: Path, request: Request) -> Found:
-    alphabets = _shuffled(list(named_subfolders(parent).items()), request)
+    alphabets = named_subfolders(parent)
     held_out = max(1, round(request.settings.holdout * len(alphabets)))
     if len(alphabets) <= 2 * held_out:
         raise MetasplitError(
             f"{parent} has {len(alphabets)} alphabets, too few for three splits. Add some, or give lists at data.lists."
         )
-    splits = {split: _characters(part) for split, part in _three_parts(alphabets, held_out).items()}
+    parts = _three_parts(list(alphabets), held_out, request)
+    splits = {split: _characters(alphabets, part) for split, part in parts.items()}
     return from_files("merged Omniglot by alphabets", f"the alphabets of {parent}, {_dealt(request)}", splits, request)
 
 
@@ -94,25 +94,30 @@ def _omniglot_folders(level: Path, request: Request) -> Found:
     # Windows unzips each into a folder of its own name.
     folders = [level / name / name if (level / name / name).is_dir() else level / name for name in OMNIGLOT_FOLDERS]
     refuse_unread_splits(request, _names(folders[0]) | _names(folders[1]))
-    background, evaluation = (list(named_subfolders(folder).items()) for folder in folders)
-    dealt, held_out = _shuffled(background, request), max(1, len(background) // 6)
-    parts = {"train": dealt[held_out:], "val": dealt[:held_out], "test": evaluation}
+    background, evaluation = map(named_subfolders, folders)
+    dealt, held_out = _shuffled(list(background), request), max(1, len(background) // 6)  # a published set never grows
+    parts = {"train": (background, dealt[held_out:]), "val": (background, dealt[:held_out])}
+    splits = {split: _characters(*part) for split, part in (parts | {"test": (evaluation, list(evaluation))}).items()}
     split_from = f"{folders[1]} is test, and a sixth of {OMNIGLOT_FOLDERS[0]} is val, {_dealt(request)}"
-    splits = {split: _characters(part) for split, part in parts.items()}
     return from_files("Omniglot by alphabets", split_from, splits, replace(request, root=level))
 
 
-def _characters(alphabets: Sequence[tuple[str, Path]]) -> ClassFiles:
-    return {name: files for alphabet, path in alphabets for name, files in characters(alphabet, path).items()}
+def _characters(folders: dict[str, Path], alphabets: Collection[str]) -> ClassFiles:
+    return {name: files for alphabet in alphabets for name, files in characters(alphabet, folders[alphabet]).items()}
 
 
-def _shuffled(items: list[T], request: Request) -> list[T]:
+def _shuffled(items: list[str], request: Request) -> list[str]:
     return [items[index] for index in np.random.default_rng(request.settings.seed).permutation(len(items))]
 
 
-def _three_parts(dealt: list[T], held_out: int) -> dict[str, list[T]]:
-    return {"test": dealt[:held_out], "val": dealt[held_out : 2 * held_out], "train": dealt[2 * held_out :]}
+def _three_parts(names: list[str], held_out: int, request: Request) -> dict[str, list[str]]:
+    """Test and val are the two ends of an order that no other name affects, so a new name displaces one at most."""
+    if request.settings.legacy:
+        dealt = _shuffled(names, request)
+        return {"test": dealt[:held_out], "val": dealt[held_out : 2 * held_out], "train": dealt[2 * held_out :]}
+    dealt = sorted(names, key=lambda name: hashlib.sha256(ascii((request.settings.seed, name)).encode()).digest())
+    return {"test": dealt[:held_out], "val": dealt[-held_out:], "train": dealt[held_out:-held_out]}
 
 
 def _dealt(request: Request) -> str:
-    return f"dealt at random by data.seed={request.settings.seed}"
+    return f"dealt at random by data.seed={request.settings.seed}" + " and data.legacy=true" * request.settings.legacy

@@ -1,6 +1,5 @@
 """Class folders: what is a class in them, and train/, val/ and test/ that hold them."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -18,11 +17,10 @@ from metasplit.data.filesystem import (
 from metasplit.data.images import is_image
 from metasplit.data.readers.base import Found, Request, from_files, name_files
 from metasplit.data.readers.triples import SPELLINGS, find_splits, triples_among
+from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
 
 NUMBERED_CLASS = re.compile(r"(char(acter)?|class|letter|symbol)[ _-]?\d+", re.IGNORECASE)
-
-logger = logging.getLogger(__name__)
 
 
 def read_split_folders(request: Request) -> Found | None:
@@ -61,14 +59,14 @@ def classes_in(folder: Path, request: Request) -> ClassFiles:
     first = next(iter(nested.values()))
     if 2 * len(nested) > len(outer) and (distinct or all(map(NUMBERED_CLASS.fullmatch, inner_names))):
         if request.settings.name != "folder" and distinct:
-            logger.warning("Took the nested folders in %s for the classes, such as %s.", folder, first[0])
+            remark("Took the nested folders in %s for the classes, such as %s.", folder, first[0])
             return {name: files for path in outer.values() for name, files in class_folders(path).items()}
         raise MetasplitError(
             f"The folders in {folder} hold nested folders that could be the classes, such as {first[0]}. For "
             "<alphabet>/<character>/ set data=omniglot. Otherwise name the classes, as `outer` or as `outer/inner`, "
             "in train.txt, val.txt and test.txt at data.lists."
         )
-    logger.warning(
+    remark(
         "%s holds only nested folders, such as %s and %s, which count as one class. If they are classes themselves, "
         "name them as `outer/inner` in lists at data.lists.",
         *(first[0].parent, first[0].name, first[1].name),

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from metasplit.data.filesystem import normalised
 from metasplit.data.images import SUFFIXES
@@ -33,6 +33,14 @@ DEEPEST = 4
 
 class _NotUnderstood(Exception):
     """Its text completes "but ..."."""
+
+
+class _Numbered(NamedTuple):
+    """An item whose label counts into a list of names."""
+
+    item: Any
+    names: tuple[str, ...]
+    number: int
 
 
 def read_json(path: Path, all_splits: bool = False) -> list[Entry]:
@@ -144,9 +152,12 @@ def _parallel_lists(content: dict[str, Any]) -> list[Any] | None:
     labels = first("imagelabel", "label", "target", "classid")
     if labels is None or names is None or labels is names:
         return _zipped("file", files, names if labels is None else labels)
-    by_number = {str(number): name for number, name in enumerate(names)}
-    numbers = [_text(label) for label in labels]
-    return _zipped("file", files, [by_number[n] for n in numbers] if by_number.keys() >= set(numbers) else labels)
+    texts, known = [_text(label) for label in labels], tuple(map(_text, names))
+    if not all(text.isdecimal() for text in texts):
+        return _zipped("file", files, labels)
+    numbers = list(map(int, texts))
+    from_zero = [known[number] for number in numbers] if max(numbers, default=0) < len(known) else labels
+    return [_Numbered(row, known, n) for row, n in zip(_zipped("file", files, from_zero), numbers, strict=True)]
 
 
 def _zipped(kind: str, paths: list[Any], labels: list[Any] | None) -> list[Any]:
@@ -165,6 +176,8 @@ def _pair(key: str, value: Any) -> Any:
 
 
 def _item(path: Path, place: str, item: Any, above: tuple[str, ...]) -> Entry:
+    if isinstance(item, _Numbered):
+        return _item(path, place, item.item, above)._replace(names=item.names, number=item.number)
     if isinstance(item, dict):
         fields = {key_of(key): value for key, value in item.items()}
         labels = LABELS if fields.keys().isdisjoint(FILES) else (*LABELS, *CLASS_NUMBER_KEYS)

@@ -30,6 +30,9 @@ class Entry(NamedTuple):
     may_be_header: bool = False
     guessed: bool = False
     """Nothing in the list calls `label` the class: it only stands beside the file."""
+    names: tuple[str, ...] = ()
+    """The list that `number` counts into. Until all splits are known, `label` is the name if it counts from 0."""
+    number: int = 0
 
     @property
     def where(self) -> str:

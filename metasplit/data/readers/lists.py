@@ -72,9 +72,13 @@ def read_list(path: Path, all_splits: bool = False) -> list[Entry]:
 
 
 def readable_lists(folders: Iterable[Path]) -> dict[Path, list[Entry]]:
+    return read_if_lists(file for folder in folders for file in documents(folder))
+
+
+def read_if_lists(files: Iterable[Path]) -> dict[Path, list[Entry]]:
     """What each file says, if it can be taken for a list. Most files beside a data set are none."""
     found = {}
-    for file in (file for folder in folders for file in documents(folder)):
+    for file in files:
         with contextlib.suppress(MetasplitError, OSError):
             if file.suffix.lower() in LIST_SUFFIXES and file.stat().st_size < LARGEST_GUESS:
                 found[file] = read_list(file, all_splits=True)

@@ -1,6 +1,5 @@
 """Matches the entries of lists with the image files that they stand for."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -9,20 +8,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.filesystem import ClassFiles, holds_images, images_under, name_of, report_skipped, subfolders, walk
+from metasplit.data.filesystem import (
+    ClassFiles,
+    holds_images,
+    images_under,
+    name_of,
+    report_skipped,
+    subfolders,
+    walk,
+    without_images,
+)
 from metasplit.data.images import is_image
 from metasplit.data.readers.base import Request
 from metasplit.data.readers.folders import characters
+from metasplit.data.readers.label_names import with_label_names
 from metasplit.data.readers.listing import Entry, short
 from metasplit.data.readers.locating import WNID, Locator, in_imagenet_order
 from metasplit.data.readers.triples import split_named
+from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
 
 RAVI_NAME = re.compile(r"(n\d{8})(\d{8})\.jpg")
 ROTATION = re.compile(r"/rot(\d+)$")  # Snell et al. list each character once for each quarter turn
 NO_VALUE = re.compile(r"(?i:nan|-?inf|#?n/a)|<NA>|NA|NULL|#[A-Z/0]+[!?]")  # as pandas, R and spreadsheets write it
-
-logger = logging.getLogger(__name__)
 
 
 class Matched(NamedTuple):
@@ -33,6 +41,7 @@ class Matched(NamedTuple):
 def match_lists(listed: Mapping[str, Sequence[Entry]], request: Request, labelled: ClassFiles | None = None) -> Matched:
     """`labelled` has the classes of images that lie in no class folders."""
     every = [entry._replace(split=split) for split, entries in listed.items() for entry in entries]
+    every = with_label_names(every, request.settings)
     if odd := next((entry for entry in every if entry.is_image != every[0].is_image or not entry.parts), None):
         kind = "an image" if every[0].is_image else "a class"
         raise MetasplitError(f"{odd.where} lists {short(odd.name)} where {kind} belongs. Correct or delete it.")
@@ -58,7 +67,7 @@ def report_unlisted_images(splits: Iterable[ClassFiles], request: Request) -> No
         return
     holder = os.path.commonpath([os.path.dirname(file) for file in listed] or [str(request.root)])
     if rest := [entry.path for entry in walk(holder) if is_image(entry.name) and entry.path not in listed]:
-        logger.warning("No list names %d of the images, such as %s, so they are left out.", len(rest), min(rest))
+        remark("No list names %d of the images, such as %s, so they are left out.", len(rest), min(rest))
 
 
 def without_rotation(entry: Entry) -> Entry:
@@ -76,7 +85,7 @@ def _match_classes(every: list[Entry], locator: Locator, splits: dict[str, Class
             continue
         if not folders:
             raise _missing(entry, f"{locator.home(entry)} has no such class folder")
-        name = entry.label or _matching_end(entry.parts, folders[0])
+        name, before = entry.label or _matching_end(entry.parts, folders[0]), len(skipped)
         if seen.setdefault((entry.split, name), folders) != folders:
             raise MetasplitError(f"{entry.where} gives the name {short(name)} to a second folder. Rename one class.")
         if request.settings.name == "omniglot" and len(folders) == 1:  # a list may name whole alphabets
@@ -84,6 +93,10 @@ def _match_classes(every: list[Entry], locator: Locator, splits: dict[str, Class
         else:
             classes = {name: [file for folder in folders for file in images_under(folder, skipped)]}
         if not all(classes.values()):
+            if others := skipped[before:]:
+                raise MetasplitError(
+                    f"{entry.where} lists {short(entry.name)}, but {folders[0]} {without_images(others)}"
+                )
             raise _missing(entry, f"{folders[0]} has no images")
         splits[entry.split or ""].update(classes)
     report_skipped(list(dict.fromkeys(skipped)))
@@ -105,7 +118,7 @@ def _report_unlisted(listed: list[str], request: Request) -> None:
     if request.settings.name != "folder":  # a benchmark leaves out most of ImageNet by design
         unlisted = [path for path in unlisted if not WNID.fullmatch(os.path.basename(path)) and holds_images(path)]
     if unlisted:
-        logger.warning("No list names %d of the folders, such as %s, so they are left out.", len(unlisted), unlisted[0])
+        remark("No list names %d of the folders, such as %s, so they are left out.", len(unlisted), unlisted[0])
 
 
 def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassFiles]) -> str:
@@ -147,7 +160,7 @@ def _with_guesses_checked(pairs: list[tuple[Entry, str]], locator: Locator) -> l
     if len(folders) < len(labels) == len(pairs) and not {folder for _, folder in folders} & {*locator.image_homes}:
         return [(entry._replace(label=None), file) for entry, file in pairs]  # it only numbers or names the images
     if not len(placed) == len(labels) == len(folders):
-        logger.warning(
+        remark(
             "%s does not say which column is the class. Took the one with %s, which gives %d classes in %d folders "
             "and does not agree with them. If that is wrong, name the right one `label`, or list the paths alone.",
             *(pairs[0][0].source, short(pairs[0][0].label), len(labels), len(folders)),
@@ -175,7 +188,7 @@ def _report_other_spellings(pairs: list[tuple[Entry, str]]) -> None:
     for (label, folder), entry in {(entry.label, os.path.dirname(file)): entry for entry, file in pairs}.items():
         key = unicodedata.normalize("NFKC", label or "").casefold().rstrip(".")
         if (other := first.setdefault((key, folder), entry)).label != label:
-            logger.warning(
+            remark(
                 "%s has the label %s, which counts as another class than %s. If they are one, spell them alike.",
                 *(entry.where, short(label), short(other.label)),
             )
@@ -234,7 +247,7 @@ def _by_position(every: list[Entry], locator: Locator) -> tuple[list[tuple[Entry
             if other := next((e for e in group if (e.split, e.label) != (group[0].split, group[0].label)), None):
                 raise MetasplitError(f"{other.where} puts {wnid} in a second class or split. Keep it in one.")
             if len(files[wnid]) != len(group):
-                logger.warning("%s has %d images, and its list %d. All count.", wnid, len(files[wnid]), len(group))
+                remark("%s has %d images, and its list %d. All count.", wnid, len(files[wnid]), len(group))
             pairs += [(group[0]._replace(name=f"{at:09}"), file) for at, file in enumerate(files[wnid])]
         return pairs, "chosen ImageNet images in class folders, all of which count"
     for wnid, group in rows.items():

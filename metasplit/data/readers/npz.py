@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from metasplit.data.readers.pickles import refuse_failed_download
+from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
 from metasplit.files import unwritable
 
@@ -40,9 +41,9 @@ class NpyRows:
 
     def __getitem__(self, index: int | tuple[int, ...]) -> np.ndarray:
         if self.dtype.kind not in "biufSU" or not self.dtype.itemsize:
-            raise ValueError(f"it holds an array of type {self.dtype}")
+            raise UnreadKind(f"it holds an array of type {self.dtype}")
         if self._fortran:
-            raise ValueError("its arrays are in Fortran order")
+            raise UnreadKind("its arrays are in Fortran order, which np.ascontiguousarray changes")
         index = index if isinstance(index, tuple) else (index,)
         rest = self.shape[len(index) :]
         size = math.prod(rest) * self.dtype.itemsize

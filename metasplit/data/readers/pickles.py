@@ -11,14 +11,18 @@ from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
+from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
+
+WHAT_IS_READ = "Save uint8 `images` of (N, rows, columns, 3) and their `labels` with np.savez, or use class folders."
+PACKINGS = {b"PK\3\4": "a zip file, as torch.save writes", b"\x1f\x8b": "gzipped", b"\x93NUMPY": "an npy file"}
 
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
         self.value = np.dtype(text(code))
         if self.value.kind not in "biufSU":
-            raise ValueError(f"it holds an array of type {self.value}")
+            raise UnreadKind(f"it holds an array of type {self.value}")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.value = self.value.newbyteorder(state[1])
@@ -88,7 +92,7 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy._core", "numpy.core")
         if key not in _STAND_INS:
-            raise ValueError(f"it asks for {module}.{name}, which is not plain data and could run code")
+            raise UnreadKind(f"it asks for {module}.{name}, which is not plain data and could run code")
         stand_in = _STAND_INS[key]
         # A fresh wrapper, because a pickle can set attributes on whatever it is handed.
         return lambda *arguments: stand_in(*arguments)
@@ -98,8 +102,12 @@ def load_pickle(path: Path) -> Any:
     refuse_failed_download(path)
     try:
         with path.open("rb") as file:
+            if packing := next((kind for mark, kind in PACKINGS.items() if file.peek().startswith(mark)), None):
+                raise UnreadKind(f"it is {packing}, and no plain pickle")
             content = _Unpickler(_Bounded(file), encoding="latin1").load()  # type: ignore[arg-type]
         return _with_text_keys(content) if isinstance(content, dict) else content
+    except UnreadKind as error:
+        raise MetasplitError(f"Refused {path}: {str(error)[:200]}. {WHAT_IS_READ}") from error
     except (EOFError, pickle.UnpicklingError, struct.error, LookupError) as error:
         raise MetasplitError(f"{path} is cut short or is not a pickle. Download it again.") from error
     except Exception as error:

@@ -1,9 +1,8 @@
 """Makes sure that no split is passed over in silence."""
 
 import contextlib
-import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from metasplit.data.filesystem import entries, is_folder, normalised
@@ -18,7 +17,7 @@ from metasplit.data.readers.hints import (
     words_of,
 )
 from metasplit.data.readers.listing import Entry
-from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_list, readable_lists
+from metasplit.data.readers.lists import LARGEST_GUESS, classes_by_split, labels_images, read_if_lists, read_list
 from metasplit.data.readers.places import (
     ARRAY_SUFFIXES,
     CODE_SUFFIXES,
@@ -26,15 +25,14 @@ from metasplit.data.readers.places import (
     UNREAD_BINARY_SUFFIXES,
     documents,
     list_folders,
-    usual_list_folders,
 )
 from metasplit.data.readers.triples import SPELLINGS, SPLIT_OF, find_splits, split_named, triples_among
+from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
 
 PLAIN_WORDS = {word for known in SPELLINGS.values() for word in known}
 PACKED_OR_PROSE = (".gz", ".zip", ".tgz", ".tar", ".md", ".rst", ".pdf", ".docx")
-
-logger = logging.getLogger(__name__)
+DIVIDES_IMAGES = "%s divides the images of each class, not the classes, so it is no few-shot split."
 
 
 def refuse_unread_splits(request: Request, classes: Collection[str], understood: Path | None = None) -> None:
@@ -42,27 +40,42 @@ def refuse_unread_splits(request: Request, classes: Collection[str], understood:
     for folder in list_folders(request.root):
         for entry in entries(folder, lambda entry: _is_named_as_a_split(Path(entry.name)) and not is_folder(entry)):
             raise _unread(Path(entry.path))
-        files, lists = documents(folder), readable_lists([folder])
-        if folder.name.lower() in PLAIN_WORDS and len(files) > 1 and {file.stem for file in files} < set(classes):
-            raise _unread(folder)  # it has a file for each of its classes
-        of_images = _dividing_images(lists, set(classes))
-        if of_images:
-            _say_it_divides_images(of_images[0])
-        for file in (file for file in files if file not in of_images):
-            listed = lists.get(file)
-            if splits_by_column(file, set(classes)):
-                raise _unread(file)
-            if listed and labels_images(listed) and (len(classes_by_split(listed)) > 1 or not _splits_in_name(file)):
-                if len(classes_by_split(listed)) > 1:
-                    _say_it_divides_images(file)
-                elif file != understood and listed[0].label and not {entry.label for entry in listed} & set(classes):
-                    logger.warning("The folders are the classes. To take them from %s, give it as data.lists.", file)
-            elif file != understood and _looks_like_a_split(file, files, set(classes)):
+        files = documents(folder)
+        for file in suspected_splits(folder, [file for file in files if file != understood], set(classes), remark):
+            if file != folder and not splits_by_column(file, set(classes)):  # its own fault, if it has one, says more
                 if file.stem.lower() in PLAIN_WORDS:
                     find_splits(folder, "{}" + file.suffix)
                 if file.suffix.lower() in LIST_SUFFIXES:
-                    read_list(file, all_splits=not _splits_in_name(file))  # its own fault, if it has one, says more
-                raise _unread(file)
+                    read_list(file, all_splits=not splits_in_name(file))
+            raise _unread(file)
+        if understood and understood in files:
+            if splits_by_column(understood, set(classes)):
+                raise _unread(understood)
+            if len(classes_by_split(read_list(understood, all_splits=True))) > 1:
+                remark(DIVIDES_IMAGES, understood)
+
+
+def suspected_splits(
+    folder: Path, files: list[Path], classes: set[str], say: Callable[..., None] = lambda *_: None
+) -> Iterator[Path]:
+    """Which of these files of a folder look like a split of the classes. `say` is told why others are passed over."""
+    if folder.name.lower() in PLAIN_WORDS and len(files) > 1 and {file.stem for file in files} < classes:
+        yield folder  # it has a file for each of its classes
+    lists = read_if_lists(files)
+    of_images = _dividing_images(lists, classes)
+    if of_images:
+        say(DIVIDES_IMAGES, of_images[0])
+    for file in (file for file in files if file not in of_images):
+        listed = lists.get(file)
+        if splits_by_column(file, classes):
+            yield file
+        elif listed and labels_images(listed) and (len(classes_by_split(listed)) > 1 or not splits_in_name(file)):
+            if len(classes_by_split(listed)) > 1:
+                say(DIVIDES_IMAGES, file)
+            elif listed[0].label and not {entry.label for entry in listed} & classes:
+                say("The folders are the classes. To take them from %s, give it as data.lists.", file)
+        elif _looks_like_a_split(file, files, classes, say):
+            yield file
 
 
 def _unread(file: Path) -> MetasplitError:
@@ -75,18 +88,8 @@ def _unread(file: Path) -> MetasplitError:
 
 def _is_named_as_a_split(file: Path) -> bool:
     """For files that are not looked into: splits.zip and train.csv.gz, but not train.zip, which holds images."""
-    packed_list = Path(file.stem).suffix.lower() in LIST_SUFFIXES and bool(_splits_in_name(file))
+    packed_list = Path(file.stem).suffix.lower() in LIST_SUFFIXES and bool(splits_in_name(file))
     return file.suffix.lower() in PACKED_OR_PROSE and (packed_list or bool({"split", "splits"} & {*_words(file)}))
-
-
-def report_lists_above(root: Path) -> None:
-    """Giving the folder of images as the root is the way to set a split aside, but it may be a slip."""
-    if root.name.lower() in ("images", "data"):
-        with contextlib.suppress(MetasplitError):
-            folders = [folder for folder in usual_list_folders(root.parent) if folder.is_dir()]
-            for file, classes in (other for folder in folders for other in _other_splits(folder, set())):
-                if len(classes) > 1:
-                    logger.warning("%s gives a split, but lies outside data.root. To use it, set data.lists.", file)
 
 
 def report_contrary_lists(found: Found, folders: Collection[Path]) -> None:
@@ -94,14 +97,15 @@ def report_contrary_lists(found: Found, folders: Collection[Path]) -> None:
     if not isinstance(found.layout, Mapping):
         return
     taken = {name: split for split, classes in found.layout.items() for name in classes}
+    used = {file for file in found.files if isinstance(file, Path)}
     for folder in folders:
-        for file, classes in _other_splits(folder, {file for file in found.files if isinstance(file, Path)}):
+        for file, classes in other_splits([file for file in documents(folder) if file not in used]):
             if any(split and taken.get(name, split) != split for split, names in classes.items() for name in names):
-                logger.warning("%s gives another split, which is not used. To use it, give it as data.lists.", file)
+                remark("%s gives another split, which is not used. To use it, give it as data.lists.", file)
 
 
-def _other_splits(folder: Path, used: set[Path]) -> Iterator[tuple[Path, dict[str | None, set[str]]]]:
-    files = [file for file in documents(folder) if file.suffix.lower() in LIST_SUFFIXES and file not in used]
+def other_splits(files: list[Path]) -> Iterator[tuple[Path, dict[str | None, set[str]]]]:
+    files = [file for file in files if file.suffix.lower() in LIST_SUFFIXES]
     for triple in triples_among(files).values():
         with contextlib.suppress(MetasplitError):
             listed = [entry._replace(split=split) for split, file in triple.items() for entry in read_list(file)]
@@ -122,28 +126,27 @@ def _dividing_images(lists: Mapping[Path, list[Entry]], classes: set[str]) -> li
     found = [
         file
         for file, listed in lists.items()
-        if _splits_in_name(file) and all(map(named, listed)) and set().union(*map(named, listed)) == classes
+        if splits_in_name(file) and all(map(named, listed)) and set().union(*map(named, listed)) == classes
     ]
-    return found if len(set().union(*map(_splits_in_name, found))) > 1 else []
+    return found if len(set().union(*map(splits_in_name, found))) > 1 else []
 
 
-def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str]) -> bool:
-    words, splits = _words(file), _splits_in_name(file)
+def _looks_like_a_split(file: Path, neighbours: list[Path], classes: set[str], say: Callable[..., None]) -> bool:
+    words, splits = _words(file), splits_in_name(file)
     by_name = bool({"split", "splits"} & {*words, file.parent.name.lower()}) or file.stem.lower() in PLAIN_WORDS
     if file.suffix.lower() in CODE_SUFFIXES:  # train.py is no split, unless its text is one
         words, splits, by_name = [], set(), False
     if words[:1] in (["readme"], ["license"], ["licence"]):
         return False
     if file.suffix.lower() in (*ARRAY_SUFFIXES, *UNREAD_BINARY_SUFFIXES):
-        others = [other for other in neighbours if other.suffix == file.suffix and _splits_in_name(other) - splits]
+        others = [other for other in neighbours if other.suffix == file.suffix and splits_in_name(other) - splits]
         return by_name or "partition" in words or bool(splits and others) or (bool(splits) and "classes" in words)
     try:
-        with file.open(encoding="utf-8-sig", errors="replace") as stream:
-            text = normalised(stream.read(LARGEST_GUESS)).replace("\0", "")
+        text = text_of(file)
     except OSError:
         return by_name or bool(splits)
     if by_name and _flags_each_image(text, classes):
-        _say_it_divides_images(file)
+        say(DIVIDES_IMAGES, file)
         return False
     if numbers_classes(text, len(classes), is_one_split=bool(splits)) or shares_out_classes(text, classes):
         return True
@@ -176,14 +179,16 @@ def _flags_each_image(text: str, classes: set[str]) -> bool:
     return len(rows) > 2 * len(classes) and all(len(row) == 2 and row[1] in ("0", "1") for row in rows)
 
 
-def _say_it_divides_images(file: Path) -> None:
-    logger.warning("%s divides the images of each class, not the classes, so it is no few-shot split.", file)
+def text_of(file: Path, most: int = LARGEST_GUESS) -> str:
+    """To look into a file of any encoding."""
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        return normalised(stream.read(most)).replace("\0", "")
 
 
 def _words(file: Path) -> list[str]:
     return words_of(file.stem)
 
 
-def _splits_in_name(file: Path) -> set[str]:
+def splits_in_name(file: Path) -> set[str]:
     words = [word.removesuffix("classes").removesuffix("set").removesuffix("list") for word in _words(file)]
     return {SPLIT_OF[word] for word in words if word in SPLIT_OF}

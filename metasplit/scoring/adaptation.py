@@ -4,14 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.models.blur import blur_layers
 from metasplit.models.fixed_length import insert_before
+from metasplit.models.objective import ModelObjective
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.numerics import numerics
+from metasplit.scoring.balancing import balanced_reference, balanced_tasks, levelling
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
+
+IMAGES_AT_ONCE = 128
 
 
 class Adapter:
@@ -28,20 +33,48 @@ class Adapter:
         self._hardware = self._setup.hardware
 
     def fit(self, images: Tensor, labels: Tensor) -> None:
-        counts, device = labels.bincount(), self._hardware.device
-        importance = (len(labels) / (len(counts) * counts[labels].double())).to(device, self._hardware.weight_dtype)
-        self._problem = self._setup.problem(len(counts))
-        self._support = self._problem.objective(images[None].to(device), labels[None].to(device), importance)
-        with numerics(self._setup.settings.compute, device), torch.enable_grad():
-            self._weights = self._problem.adapt(self._problem.pack(self._learned), self._support)
-        _require_finite(self._weights)
+        """Where the classes differ in size, the result stands for the mean of several balanced tasks' outputs.
+
+        It has the mean of their weights, and a last linear map restores their mean output and levels the classes.
+        """
+        self._problem = self._setup.problem(int(labels.max()) + 1)
+        self._correction: tuple[Tensor, Tensor] | None = None
+        tasks, parameters = balanced_tasks(labels), self._problem.pack(self._learned)
+
+        def examples(rows: Tensor) -> ModelObjective:
+            return self._problem.objective(*(each[rows][None].to(self._hardware.device) for each in (images, labels)))
+
+        def adapted(support: ModelObjective) -> Tensor:
+            with numerics(self._setup.settings.compute, self._hardware.device), torch.enable_grad():
+                return _require_finite(self._problem.adapt(parameters, support))
+
+        if len(tasks) == 1:
+            self._support = examples(tasks[0])
+            self._weights = adapted(self._support)
+            return
+        self._support = examples(balanced_reference(labels))
+        total, outputs = torch.zeros((), dtype=parameters.dtype), []
+        for support in map(examples, tasks):
+            weights = adapted(support)
+            total = total + weights
+            outputs.append(self._outputs(self._support, weights, support))
+        self._weights = total / len(tasks)
+        shift = torch.cat(outputs).mean(0) - self._outputs(self._support, self._weights, self._support).mean(0)
+        matrix, bias = levelling(
+            torch.cat([self.logits(some) for some in images.split(IMAGES_AT_ONCE)]) + shift, labels
+        )
+        self._correction = matrix, matrix @ shift + bias
 
     def logits(self, images: Tensor) -> Tensor:
         """With the support's statistics, so no image affects another."""
         images = images[None].to(self._hardware.device)
         queries = self._problem.objective(images, images.new_zeros(images.shape[:2], dtype=torch.int64))
+        outputs = self._outputs(queries, self._weights, self._support)
+        return outputs if self._correction is None else F.linear(outputs, *self._correction)
+
+    def _outputs(self, queries: ModelObjective, weights: Tensor, support: ModelObjective) -> Tensor:
         with numerics(self._setup.settings.compute, self._hardware.device), torch.no_grad():
-            return _require_finite(queries.outputs(self._weights, self._support)[0])
+            return _require_finite(queries.outputs(weights, support)[0])
 
     def module(self) -> nn.Module:
         """The same function, of (N, C, H, W) from 0 to 1."""
@@ -55,6 +88,10 @@ class Adapter:
             if side := self._setup.blurred_side:
                 blur = blur_layers(self._setup.settings.model.filters, side).to(support)
                 module.head = nn.Sequential(blur, module.get_submodule("head"))
+        if self._correction is not None:
+            last = nn.Linear(len(self._correction[0]), len(self._correction[0]), device="meta")
+            last.weight, last.bias = map(nn.Parameter, self._correction)
+            module = nn.Sequential(module, last)
         return module.eval()
 
 

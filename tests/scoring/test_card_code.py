@@ -11,7 +11,7 @@ import metasplit
 from metasplit.runs.shipped import SHIPPED, shipped_names
 from tests.helpers import FREE, relative_error
 
-LABELS = torch.tensor([0, 1, 1, 2, 2, 2, 3])  # of uneven classes, and not as many as in training
+LABELS = torch.tensor([0, 1, 1, 2, 2, 3, 0, 3])  # not as many classes as in training
 RIDGE = {"inner.optimizer": "ridge", "lam": 0.3, "data.size": 48, "steps": 1}
 PARTS = {"model.feature_length": 2, "model.feature_blur": True, "model.prior_images": 4}
 
@@ -28,8 +28,8 @@ def check_card(folder, size, monkeypatch):
     with monkeypatch.context() as patch:
         patch.chdir(folder)
         exec(code, names)
-    coarse = torch.rand(10, 3, 6, 6, generator=torch.Generator().manual_seed(0))
-    support, queries = nn.functional.interpolate(coarse, size).split([7, 3])
+    coarse = torch.rand(11, 3, 6, 6, generator=torch.Generator().manual_seed(0))
+    support, queries = nn.functional.interpolate(coarse, size).split([8, 3])
     module, read = metasplit.load_run(folder).adapt(support, LABELS, **{"inner.lr": 1e-30}), []
     head = [layer for layer in module.modules() if isinstance(layer, nn.Linear)][-1]
     head.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))

@@ -24,6 +24,10 @@ short:
   - data: [folder]
     method: *penalised
     set: {steps: up-to-1000}
+  # They learn the starter set in fewer steps than the others, and each step costs more.
+  - data: [glyphs]
+    method: *penalised
+    set: {steps: 200, eval: {every: 100}}
   # Steps of the head alone are cheap, so it takes more and smaller ones. Tuned on miniImageNet.
   - &anil
     data: [mini-imagenet, tiered-imagenet, folder]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from metasplit.config.composition import compose
+from metasplit.config.settings import EvalSettings
 from metasplit.learn2learn import TasksetEpisodes
 from metasplit.paths import user_path
 from metasplit.runs.folder import RunFolder
@@ -45,6 +46,8 @@ class Run:
 
 def train(*, episodes: TasksetEpisodes | None = None, **settings: Any) -> Run:
     """Trains, resumes or finds the run with these settings. `episodes` replaces the data set's own."""
+    if episodes is not None and settings.get("extend") is None:  # the starter set's short test is not meant for them
+        settings = {"eval.episodes": EvalSettings().episodes} | settings
     composed = compose(settings) if settings.get("extend") is None else extended_settings(settings)
     if episodes is not None:
         composed = replace(composed, data=episodes.data_settings())

@@ -9,6 +9,7 @@ outer:
   lr: 0.004
   learn_head: false
 eval:
+  episodes: 200
   test_queries: 15
   every: 75
   val_episodes: 100

@@ -1,5 +1,6 @@
 """Layouts beyond the published files of the benchmarks: each gives the right pixels in the right split."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -499,13 +500,14 @@ def test_a_form_that_is_not_read_says_what_to_do(files, message):
         store_of(ROOT, "mini-imagenet")
 
 
-@pytest.mark.parametrize(("beside", "warns"), [("{number}", False), ("{number} {parity}", True)])
-def test_an_unnamed_label_that_disagrees_with_the_folders_is_mentioned(beside, warns, caplog):
+@pytest.mark.parametrize(("beside", "stops"), [("{number}", False), ("{number} {parity}", True)])
+def test_an_unnamed_label_that_disagrees_with_the_folders_is_refused(beside, stops):
     write_classes(ROOT, CLASSES)
     line = "{}/{} " + beside
     three("root/{}.txt", lambda c: [line.format(n, f, number=NUMBER[n], parity=int(f[1]) % 2) for n, f in members(c)])
-    store_of(ROOT)
-    assert ("does not say which column is the class" in caplog.text) == warns
+    with pytest.raises(MetasplitError, match="which column is the class") if stops else contextlib.nullcontext():
+        assert held(store_of(ROOT)) == EXPECTED
+    assert len(store_of(ROOT, legacy=True).images) == len(members(CLASSES))
 
 
 def test_a_benchmark_mentions_the_folders_that_no_list_names_unless_they_are_imagenets(caplog):

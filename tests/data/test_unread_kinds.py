@@ -72,6 +72,8 @@ VECTORS, LABELS = np.random.default_rng(0).random((6, 32), np.float32), np.arang
         (".pkl", lambda path: path.write_bytes(pickle.dumps({"a": list(VECTORS), "b": list(VECTORS)})), "embedding"),
         (".pkl", lambda path: path.write_bytes(pickle.dumps({"data": torch.zeros(2)})), "torch"),
         (".pkl", lambda path: torch.save({"data": torch.zeros(2)}, path), "torch.save"),
+        (".pt", lambda path: torch.save({"data": torch.zeros(2)}, path), "no embeddings"),
+        (".csv", lambda path: write(path, ["f1,f2,label", "0.1,0.2,a", "0.3,0.2,b"]), "table of features"),
     ],
 )
 def test_arrays_of_another_kind_are_named(suffix, save, kind):

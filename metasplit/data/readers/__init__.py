@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from metasplit.data.filesystem import entries, is_folder
+from metasplit.data.filesystem import entries, holds_images, is_folder
 from metasplit.data.readers.arrays import read_other_arrays, read_published_arrays
 from metasplit.data.readers.base import Found, Request
 from metasplit.data.readers.dealing import read_unsplit
@@ -19,7 +19,7 @@ SUPPORTED = """\
   a pickle, npz or npy file of images and labels for each of train, val and test
   Omniglot's two folders, or with data=omniglot their alphabets merged
   with data=folder and no split: one folder of classes, or images with a table of labels
-Archives must be unpacked."""
+Archives must be unpacked. Only pictures are read: no embeddings, text or tables of features."""
 
 
 def recognise(request: Request) -> Found:
@@ -68,7 +68,8 @@ def _unknown_layout(request: Request) -> MetasplitError:
                 f"{file} is HDF5 or parquet, which is not read. Unpack the archive that it was made from, or save the "
                 "images in class folders."
             )
-    refuse_unread_splits(request, ())
+    if holds_images(request.root):  # else train.pt and its like are the data, and no split of it
+        refuse_unread_splits(request, ())
     names = [entry.name + "/" * is_folder(entry) for entry in entries(request.root)]
     listed_names = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8) or "nothing"
     return MetasplitError(

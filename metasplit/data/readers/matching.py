@@ -48,7 +48,7 @@ def match_lists(listed: Mapping[str, Sequence[Entry]], request: Request, labelle
     locator = Locator(request.root)
     splits: dict[str, ClassFiles] = {split: {} for split in listed}
     if every[0].is_image:
-        return Matched(_match_images(every, locator, splits), splits)
+        return Matched(_match_images(every, locator, splits, request.settings.legacy), splits)
     if labelled is not None:
         for entry in every:
             if entry.class_name not in labelled and not entry.may_be_header:
@@ -83,6 +83,11 @@ def _match_classes(every: list[Entry], locator: Locator, splits: dict[str, Class
         folders = locate(entry) if entry.parts else []
         if not folders and entry.may_be_header:
             continue
+        if not folders and not holds_images(request.root):
+            raise MetasplitError(
+                f"{entry.where} lists {short(entry.name)}, but {request.root} holds no pictures, and a table of "
+                "features or text is not read. Give the folder of the pictures as data.root, and lists as data.lists."
+            )
         if not folders:
             raise _missing(entry, f"{locator.home(entry)} has no such class folder")
         name, before = entry.label or _matching_end(entry.parts, folders[0]), len(skipped)
@@ -121,7 +126,7 @@ def _report_unlisted(listed: list[str], request: Request) -> None:
         remark("No list names %d of the folders, such as %s, so they are left out.", len(unlisted), unlisted[0])
 
 
-def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassFiles]) -> str:
+def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassFiles], legacy: bool) -> str:
     every = [entry for entry in every if not _is_turned_copy(entry)]
     locate = locator.method_for(every)
     if locate is None and all(RAVI_NAME.fullmatch(entry.parts[-1]) for entry in every):
@@ -141,7 +146,7 @@ def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassF
             )
     _refuse_lookalikes(every)
     _report_other_spellings(pairs)
-    pairs = _with_guesses_checked(pairs, locator)
+    pairs = _with_guesses_checked(pairs, locator, legacy)
     named: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     for (entry, file), label in zip(pairs, _labels(pairs, locator), strict=True):
         named[entry.split or "", label].append((entry.name, file))
@@ -150,7 +155,7 @@ def _match_images(every: list[Entry], locator: Locator, splits: dict[str, ClassF
     return form
 
 
-def _with_guesses_checked(pairs: list[tuple[Entry, str]], locator: Locator) -> list[tuple[Entry, str]]:
+def _with_guesses_checked(pairs: list[tuple[Entry, str]], locator: Locator, legacy: bool) -> list[tuple[Entry, str]]:
     """What stands beside a file need not be its class. Where the files lie in class folders, that shows."""
     placed = {(entry.split, entry.label, os.path.dirname(file)) for entry, file in pairs}
     labels, folders = {(split, label) for split, label, _ in placed}, {(split, folder) for split, _, folder in placed}
@@ -159,11 +164,11 @@ def _with_guesses_checked(pairs: list[tuple[Entry, str]], locator: Locator) -> l
         return pairs
     if len(folders) < len(labels) == len(pairs) and not {folder for _, folder in folders} & {*locator.image_homes}:
         return [(entry._replace(label=None), file) for entry, file in pairs]  # it only numbers or names the images
-    if not len(placed) == len(labels) == len(folders):
-        remark(
-            "%s does not say which column is the class. Took the one with %s, which gives %d classes in %d folders "
-            "and does not agree with them. If that is wrong, name the right one `label`, or list the paths alone.",
-            *(pairs[0][0].source, short(pairs[0][0].label), len(labels), len(folders)),
+    if not len(placed) == len(labels) == len(folders) and not legacy:
+        raise MetasplitError(
+            f"{pairs[0][0].source} does not say which column is the class. The one with {short(pairs[0][0].label)} "
+            f"gives {len(labels)} classes, which do not agree with the {len(folders)} folders. Name the right one "
+            "`label` in a header, or list the paths alone."
         )
     return pairs
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from metasplit.data.images import picture_grid
 from metasplit.data.standards import is_standard
 from metasplit.data.store import MANIFEST, SPLITS, Store
-from metasplit.files import write_atomically
+from metasplit.outputs import write_output
 
 SHEET_CLASSES, SHEET_IMAGES, CAPTION_WIDTH = 5, 10, 200
 LISTED_DUPLICATES = 10
@@ -51,4 +51,4 @@ def save_contact_sheet(store: Store, path: Path) -> None:
         ImageDraw.Draw(sheet).text((grid.shape[1] + 6, number * len(grid) // len(rows) + 4), caption, fill="black")
     content = io.BytesIO()
     sheet.save(content, "PNG")
-    write_atomically(path, content.getvalue())
+    write_output(path, content.getvalue())

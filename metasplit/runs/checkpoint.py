@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metasplit.config.identity import weights_fingerprint
 from metasplit.config.settings import Settings
+from metasplit.data.settings import with_its_own_split
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, check_version, write_atomically
 from metasplit.models.base import Weights
@@ -59,7 +60,7 @@ class Checkpoint:
             if weights_fingerprint(weights | fixed | state) != card["weights_fingerprint"]:
                 raise ValueError("other weights")
             described = (
-                build(Settings, card["settings"]),
+                build(Settings, with_its_own_split(card["settings"])),
                 card["precision"],
                 card["data_fingerprint"],
                 card["best_step"],
@@ -111,7 +112,7 @@ class Checkpoint:
     def _fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
         return {
             **{key: stored[key] for key in ("precision", "data_fingerprint", "step", "fixed")},
-            "settings": build(Settings, stored["settings"]),
+            "settings": build(Settings, with_its_own_split(stored["settings"])),
             "learned": Learned(_tensors(stored["weights"]), _tensors(stored.get("method_state", {}))),
             "seen": Seen.from_stored(stored["seen"]) if stored.get("seen") else None,
         }

@@ -11,7 +11,7 @@ from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource
 from metasplit.data.image_episodes import ImageEpisodes
-from metasplit.data.open_episodes import with_absolute_paths
+from metasplit.data.preparation import find_root
 from metasplit.data.settings import DataSettings
 from metasplit.data.store import MANIFEST, Store, read_manifest
 from metasplit.errors import MetasplitError
@@ -100,7 +100,7 @@ def place_of(data: DataSettings) -> str:
     """Within one place, a class's number stays its name when pictures or classes are added."""
     if data.is_generated or data.name == "taskset":
         return f"{data.name} {data.seed}"
-    return str(with_absolute_paths(data).root)
+    return str(find_root(data))
 
 
 def _classes_of(episodes: EpisodeSource, place: str, validates: bool) -> Seen:

@@ -29,8 +29,11 @@ from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
 from metasplit.scoring.new_classes import classes_to_leave_out, left_out_warnings, without
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
-EPISODE_KEYS: tuple[str, ...] = ("way", "shot", "eval.*", "data.name", "data.root", "data.lists", "data.cache")
-OTHER_DATA_KEYS = ("data.seed", "data.holdout", "data.noise")
+EPISODE_KEYS: tuple[str, ...] = (
+    *("way", "shot", "eval.*"),
+    *("data.name", "data.root", "data.lists", "data.cache", "data.look_beside"),
+)
+OTHER_DATA_KEYS = ("data.seed", "data.holdout", "data.noise", "data.first_label", "data.legacy")
 
 Evaluation = dict[str, Any]
 

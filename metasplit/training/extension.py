@@ -13,7 +13,7 @@ from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
 
 CHOICES = ("recipe", "tuned", "experiment", "column", "arm")
-PLACES = ("data.root", "data.lists")  # the fingerprint tells whether they hold the same data
+PLACES = ("data.root", "data.lists", "data.look_beside")  # the fingerprint tells whether they hold the same data
 
 
 def extended_settings(overrides: Mapping[str, Any]) -> Settings:

@@ -18,6 +18,9 @@ Probes = dict[str, Probe]
 
 LABELS = {"model": "model.behaviour", "method": "method.behaviour"}
 INITIAL_WEIGHTS = ("weights", "scales", "start")
+STEEP = "steep."
+"""Begins the name of a figure that a probe has only where rounding does not decide it."""
+STEEP_TOLERANCE = 1e-2
 # Relative to a figure's length. Initial weights are drawn in float32, and their last bits depend on the CPU.
 TOLERANCES = {
     "float64": defaultdict(lambda: 1e-5, weights=3e-6, scales=3e-6, start=1e-3, backward=1e-3),
@@ -32,13 +35,17 @@ def agree(first: Probe, second: Probe, at_any_weights: bool = False) -> bool:
         one, other = first[key], second[key]
         if not isinstance(one, list):
             return bool(one == other)
-        return math.dist(one, other) <= TOLERANCES[first["precision"]][key] * math.hypot(*one) + 1e-12
+        return are_close(one, other, STEEP_TOLERANCE if key.startswith(STEEP) else TOLERANCES[first["precision"]][key])
 
-    compared = (key for key in first if not (at_any_weights and key in INITIAL_WEIGHTS))
+    compared = (key for key in first if key in second and not (at_any_weights and key in INITIAL_WEIGHTS))
     try:
-        return first.keys() == second.keys() and all(map(same, compared))
+        return all(key.startswith(STEEP) for key in first.keys() ^ second.keys()) and all(map(same, compared))
     except (AttributeError, KeyError, TypeError, ValueError):  # an edited record
         return False
+
+
+def are_close(one: Sequence[float], other: Sequence[float], tolerance: float) -> bool:
+    return math.dist(one, other) <= tolerance * math.hypot(*one) + 1e-12
 
 
 def labels_for(probe: Probe, part: str, records: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metasplit.config.behaviour import Probe, Probes
+from metasplit.config.behaviour import STEEP, STEEP_TOLERANCE, Probe, Probes, are_close
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup, plan_of
@@ -33,6 +33,7 @@ from metasplit.runtime.numerics import numerics
 
 IMAGES, CLASSES = 3, 2  # of the model's task
 SKETCH = 8  # numbers for each figure
+LONG = 50  # the length of a wide network's features
 
 
 def probed_parts(settings: Settings) -> list[str]:
@@ -95,7 +96,7 @@ def _model_probe(setup: Setup) -> Probe:
     """The figures `weights`, `scales` and `start` are of its initial weights. The others hold for any weights."""
     model, data, generator = setup.model, setup.settings.data, torch.Generator().manual_seed(0)
     weights = model.initial_weights(CLASSES, 0)
-    fixed = {name: value.clone() for name, value in model.fixed_state().items() if isinstance(value, Tensor)}
+    fixed = {name: value.clone() for name, value in model.fixed_state().items()}
     shape = 1, IMAGES, data.size, data.size, data.channels
     batch = model.prepare(torch.randint(256, shape, generator=generator, dtype=torch.uint8).to(setup.hardware.device))
 
@@ -126,10 +127,26 @@ def _model_probe(setup: Setup) -> Probe:
 
 
 def _method_probe(setup: Setup) -> Probe:
+    """With short features, and again with long ones, whose gradients reach a threshold such as that of clipping."""
+    probe = _method_figures(setup, 1, len(setup.plan.splits))
+    if setup.settings.data.has_classes and setup.hardware.precision == "float64":
+        with contextlib.suppress(Exception):  # it may diverge
+            steep, nudged = (_steep_figures(setup, LONG * factor) for factor in (1, 1 + 1e-7))
+            probe |= {STEEP + k: one for k, one in steep.items() if are_close(one, nudged[k], STEEP_TOLERANCE / 10)}
+    return probe
+
+
+def _steep_figures(setup: Setup, length: float) -> Probe:
+    with _isolated(setup.settings, setup.hardware.device):
+        figures = _method_figures(setup, length, 1)
+    return {name: figures[name] for name in ("gradient", "adapted")}
+
+
+def _method_figures(setup: Setup, length: float, splits: int) -> Probe:
     """One training task of the run's own shape and settings, and the test-time adaptation to it."""
     plan, hardware, generator = setup.plan, setup.hardware, torch.Generator().manual_seed(0)
     (way, per_class), has_classes = setup.settings.train_shape, setup.settings.data.has_classes
-    model = StandIn(setup.model, hardware.activation_dtype) if has_classes else setup.model
+    model = StandIn(setup.model, hardware.activation_dtype, length) if has_classes else setup.model
     problem = replace(setup, model=model).problem(way)
     weights = drawn_like(model.initial_weights(way, 0), generator)
     width = weights[model.readout[0]].shape[-1]
@@ -139,7 +156,7 @@ def _method_probe(setup: Setup) -> Probe:
     parameters = problem.pack(Learned(weights, {}))
 
     figures: dict[str, list[Tensor]] = defaultdict(list)
-    for split in plan.splits:
+    for split in plan.splits[:splits]:
         task, w0 = problem.task(parameters, examples.window(*split.inner), examples.window(*split.outer))
         outcome = plan.method.gradient(task, w0)
         figures["gradient"].append(outcome.gradient)

@@ -32,10 +32,11 @@ class StandIn(Model):
 
     uses_batch_statistics = False
 
-    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+    def __init__(self, model: Model, dtype: torch.dtype, length: float = 1) -> None:
+        """`length` is roughly that of its features. At 1, no usual inner rate diverges."""
         self.head, self.shared = model.head, model.shared
         self.ends_in_head, self.is_frozen = model.ends_in_head, model.is_frozen
-        self._model, self._dtype = model, dtype
+        self._model, self._dtype, self._length = model, dtype, length
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         shapes = {name: value.shape for name, value in self._model.initial_weights(way, seed).items()}
@@ -51,4 +52,4 @@ class StandIn(Model):
         flat = torch.cat([*body, batch.new_zeros(tasks, 1)], dim=1)
         rows = F.pad(flat, (0, -flat.shape[1] % width)).view(tasks, -1, width)
         gain = 1 + (rows.sum(1, keepdim=True) / math.sqrt(rows.shape[1])).sin() / 2
-        return (gain * batch).tanh() * (2 / math.sqrt(width))  # short, so that no usual inner rate diverges
+        return (gain * batch).tanh() * (2 * self._length / math.sqrt(width))

@@ -78,7 +78,7 @@ class CustomModel(Model):
     def fixed_state(self) -> Weights:
         trained = {id(self._module.get_parameter(name)) for name in self._trained}  # under any of their names
         state = self._module.state_dict(keep_vars=True)
-        return {name: value.detach() for name, value in state.items() if id(value) not in trained}
+        return {name: one.detach() for name, one in state.items() if isinstance(one, Tensor) and id(one) not in trained}
 
     def load_fixed_state(self, state: Weights) -> None:
         self._module.load_state_dict(state, strict=False)

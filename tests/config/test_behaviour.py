@@ -149,6 +149,23 @@ def test_a_probe_sees_a_change_of_one_percent_in_its_own_part_alone(quick, monke
     assert [name for name, one in probes(quick | METHOD).items() if not agree(before[name], one)] == [part]
 
 
+@pytest.mark.parametrize("limits", [("100", "1"), ("10", "5")])
+def test_a_probe_sees_a_limit_on_the_gradient(quick, monkeypatch, limits):
+    clipped = '(g := task.inner.gradient(w0)) * (setting("LIMIT") / g.norm(dim=1, keepdim=True)).clamp(max=1)'
+    edit("mine", "task.inner.gradient(w0)", clipped)
+    found = []
+    for limit in (*limits, limits[0]):
+        monkeypatch.setenv("LIMIT", limit)
+        found.append(probes(quick | METHOD)["method"])
+    assert not agree(found[0], found[1]) and agree(found[0], found[2])
+
+
+def test_a_model_with_extra_state_trains_and_is_found_again(quick, mine):
+    mine.Net.get_extra_state, mine.Net.set_extra_state = lambda _: {"version": 1}, lambda *_: None
+    first = metasplit.train(**quick)
+    assert metasplit.train(**quick).path == first.path and metasplit.evaluate(first)["test"] == first.results["test"]
+
+
 def test_a_changed_model_is_pretrained_again_and_a_changed_method_is_not(quick, mine, monkeypatch, caplog):
     caplog.set_level("INFO")
     settings = quick | METHOD | PRETRAINING

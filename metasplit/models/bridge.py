@@ -20,7 +20,7 @@ from metasplit.models.first_use import Trial, prepared
 from metasplit.models.module_state import ModuleState
 from metasplit.models.naming import describe, describe_failed, describe_owner, first_line
 from metasplit.models.nested import Nesting, tensors_of
-from metasplit.models.plain_forms import widened
+from metasplit.models.plain_forms import PlainForms, widened
 from metasplit.models.second_order import second_order_fault
 
 Check = Callable[[Trial], str | None]
@@ -30,6 +30,10 @@ logger = logging.getLogger(__name__)
 
 class StrayTensorError(MetasplitError):
     """A gradient would go to a tensor that the bridge has not met."""
+
+    def __init__(self, message: str, module: nn.Module | None = None, tensors: Sequence[Tensor] = ()) -> None:
+        super().__init__(message)
+        self.module, self.tensors = module, tensors
 
 
 class Bridge:
@@ -47,7 +51,6 @@ class Bridge:
         self._faults: dict[Check, str | None] = {} if training else {second_order_fault: None}
         self._lock = threading.Lock()
         self._threads: threading.local | None = None
-        self._seeks_strays = False
 
     @property
     def caller(self) -> Caller:
@@ -73,8 +76,8 @@ class Bridge:
         self._trial, self._threads = self._trial.but(state=ModuleState(module)), threading.local()
 
     def renew(self, state: ModuleState) -> None:
-        """For the same module, which its owner has used since. The next graph is searched for stray tensors."""
-        self._trial, self._seeks_strays = self._trial.but(state=state), not self._trial.makes_leaves
+        """For the same module, which its owner has used since. Each graph is then searched for stray tensors."""
+        self._trial = self._trial.but(state=state, shows_strays=not self._trial.makes_leaves)
 
     def check_now(self, together: bool) -> None:
         """Makes the checks that would otherwise wait."""
@@ -85,14 +88,14 @@ class Bridge:
     def run(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
         """`function(module, *inputs)` for each task. Every tensor, and the result, leads with the task axis."""
         outputs = self._over_tasks(function, weights, inputs)
-        if outputs.requires_grad and self._seeks_strays:
-            if leaves_reached([outputs], [*weights.values(), *inputs]):
-                module = self.caller.state.module
-                raise StrayTensorError(
-                    f"{describe(module, module)} uses a tensor that requires a gradient, and is neither a weight nor "
-                    "an input of the task. Return it with the module's outputs, or detach it."
-                )
-            self._seeks_strays = False
+        if self._trial.caller.shows_strays and (strays := leaves_reached([outputs], [*weights.values(), *inputs])):
+            module = self.caller.state.module
+            raise StrayTensorError(
+                f"{describe(module, module)} uses a tensor that requires a gradient, and is neither a weight nor an "
+                "input of the task. Return it with the module's outputs, or detach it.",
+                module,
+                strays,
+            )
         if outputs.requires_grad and self._faults.get(second_order_fault, "unknown"):
             outputs.register_hook(self._require_second_order)
         return outputs
@@ -116,17 +119,25 @@ class Bridge:
             for layer, mode in modes.items():
                 layer.training = mode
         if trial.is_repeatable:
-            self._require_same(trial, weights, module)
+            try:
+                self._require_same(trial, weights, module)
+            except MetasplitError:
+                if not caller.least:
+                    raise
+                # Its own code may cast to 16 bits.
+                wide = functools.partial(_call_widely, caller.least, module.forward)
+                module.forward = functools.update_wrapper(wide, module.forward)
+                self._require_same(trial, weights, module)
         return module
 
     def _require_same(self, trial: Trial, weights: Weights, module: nn.Module) -> None:
-        state, refilled = ModuleState(module), {}
+        state, caller, refilled = ModuleState(module), trial.caller, {}
 
         def keep_caches(outputs: Any) -> Tensor:
-            refilled.update({cache: getattr(state.layers[cache[0]], cache[1], None) for cache in trial.caller.caches})
+            refilled.update({(name, key): getattr(state.layers[name], key, None) for name, key, _ in caller.caches})
             return flat(outputs)
 
-        plain = Caller(state, written=trial.caller.written & state.tensors.keys())
+        plain = Caller(state, written=caller.written & state.tensors.keys(), needs_graph=caller.needs_graph)
         with torch.no_grad():
             try:
                 found = replace(trial, caller=plain).run({}, then=keep_caches)
@@ -135,7 +146,7 @@ class Bridge:
                     f"{describe_failed(module, error)} fails in the adapted copy: {first_line(error)}"
                 ) from error
             if first_to_differ([found], [trial.run(weights)]) is not None:
-                subject = describe_owner(module, min(trial.caller.indirect & weights.keys(), default=""))
+                subject = describe_owner(module, min(caller.indirect & weights.keys(), default=""))
                 raise MetasplitError(
                     f"{subject} does not use the adapted weights in a copy of the module, as happens behind a lambda "
                     "or a global. Reach it as an attribute, in a method of the module."
@@ -173,6 +184,11 @@ class Bridge:
         self._faults[check] = fault
         if fault and check is batching_fault:
             logger.info("%s cannot go through torch.vmap, so the tasks run one by one.", fault)
+
+
+def _call_widely(least: torch.dtype, forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    with PlainForms({}, {}, least):
+        return forward(*arguments, **keywords)
 
 
 def _widen_inputs(least: torch.dtype, _: nn.Module, arguments: Any, keywords: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.func import vmap
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.module_state import ModuleState
+from metasplit.models.module_state import Cache, ModuleState
 from metasplit.models.naming import describe, first_line
 from metasplit.models.plain_forms import (
     FORMS,
@@ -37,8 +37,8 @@ class Caller:
     state: ModuleState
     least: torch.dtype | None = None
     """If set, nothing is computed in a narrower type."""
-    caches: frozenset[tuple[str, str]] = frozenset()
-    """The layer and the name of each attribute that is emptied before a call."""
+    caches: frozenset[Cache] = frozenset()
+    """What is emptied before a call."""
     modes: Mapping[str, bool] = field(default_factory=dict)
     """`training`, for the layers that do not run in their own mode. It does not reach the layers inside them."""
     written: frozenset[str] = frozenset()
@@ -47,6 +47,10 @@ class Caller:
     """The tensors that require a gradient and are reached in a call, but are no parameter of the module."""
     indirect: frozenset[str] = frozenset()
     """The tensors that are reached through a closure or a tuple, and so are replaced in each operation."""
+    needs_graph: bool = False
+    """Whether the module fails under `torch.no_grad()`, as one does that differentiates in its inputs."""
+    shows_strays: bool = False
+    """Whether a tensor that is neither a weight nor `outside` keeps its gradient, so that it shows in the graph."""
     forms: Mapping[Any, Callable[..., Tensor]] = field(default_factory=lambda: FORMS)
     _widened: Weights = field(default_factory=dict, init=False)
 
@@ -77,14 +81,15 @@ class Caller:
 
     @contextlib.contextmanager
     def lent(self, weights: Weights) -> Iterator[nn.Module]:
-        """The module with `weights`. No gradient reaches its other tensors."""
+        """The module with `weights`. No gradient reaches its other tensors, unless it `shows_strays`."""
         state, held = self.state, self.outside | self.state.tensors
         values = {name: weights[name] if name in weights else self._unchanged(name, own) for name, own in held.items()}
         stand_ins = {id(held[name]): value for name, value in values.items() if value is not held[name]}
         indirect = {id(held[name]): values[name] for name in self.indirect}
         is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in state.layers.values())
+        graph = torch.enable_grad if self.needs_graph else contextlib.nullcontext
         with PLAIN_ATTENTION, PLAIN_CALLS, WITHOUT_CUDNN if is_recurrent else contextlib.nullcontext():  # noqa: SIM117
-            with state.lent(stand_ins), PlainForms(self.forms, indirect, self.least):
+            with state.lent(stand_ins), graph(), PlainForms(self.forms, indirect, self.least):
                 for cache in self.caches:
                     state.empty(*cache)
                 for name, mode in self.modes.items():
@@ -92,6 +97,8 @@ class Caller:
                 yield state.module
 
     def _unchanged(self, name: str, own: Tensor) -> Tensor:
+        if self.shows_strays and own.requires_grad and own.is_leaf and name not in self.outside.keys() | self.written:
+            return own
         if name in self.state.buffers or name in self.written or own.is_inference():
             return widened(own.detach(), self.least).clone()
         if is_narrower(own.dtype, self.least):

@@ -4,14 +4,15 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.bridge import Bridge
+from metasplit.models.bridge import Bridge, StrayTensorError
 from metasplit.models.calling import Caller, seeded
 from metasplit.models.derivatives import first_to_differ, flat, leaves, leaves_reached
 from metasplit.models.examples import Examples
@@ -22,7 +23,9 @@ from metasplit.models.nested import Nesting, Place, pick, tensors_in, tensors_of
 from metasplit.models.plain_forms import is_narrower
 
 Loss = Callable[[Any, Any], Tensor]
+Result = TypeVar("Result")
 FEW = 3  # examples of a task that the checks use
+RETRIES = 16  # a module may make a new tensor in each call
 REMEMBERED = 8  # a loop may go back and forth, as between training and eval mode
 
 
@@ -80,13 +83,27 @@ class Checks:
         self._module, self._is_own_loss, self._head = module, is_own_loss, head
         self._loss = None if loss is None else _LossLayer(loss)
         self._known: dict[Hashable, Checked] = {}
+        self._strays: dict[nn.Module | None, list[Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other layers, and checks them itself."""
         return vars(self) | {"_known": {}}
 
-    def forget(self) -> None:
-        self._known.clear()
+    def anew_if_need_be(self, work: Callable[[], Result]) -> Result:
+        """A closure may hold another tensor by now, or other examples reach one. That shows only in the graph."""
+        try:
+            for _ in range(RETRIES):
+                try:
+                    return work()
+                except StrayTensorError as error:
+                    known = self._strays.get(error.module, [])
+                    if not (new := [one for one in error.tensors if not any(one is old for old in known)]):
+                        raise
+                    self._strays[error.module] = known + new
+                    self._known.clear()
+            return work()
+        finally:
+            self._strays.clear()
 
     def on(
         self, inputs: Examples, targets: Examples, support: int, check_targets: Callable[[str | None], None]
@@ -121,7 +138,8 @@ class Checks:
         weights = {name: value.detach().to(dtype) for name, value in learned.items()}
         # Without the examples, which a bridge would otherwise keep alive.
         form, target_form = (part.each(lambda _: torch.empty(0)) for part in (inputs, targets))
-        bridge = Bridge(Trial(Caller(state, least), form.call, weights, _two_tasks(inputs, count)))
+        strays = self._strays.get(self._module, ())
+        bridge = Bridge(Trial(Caller(state, least), form.call, weights, _two_tasks(inputs, count), strays=strays))
         trial, head = bridge.trial, self._head or _last_linear_to_run(bridge.trial)
         check_targets(head)
         logits = _logits(trial, head)
@@ -137,16 +155,19 @@ class Checks:
             results = [trial.run(trial.other_weights(), task, lambda one: pick(one, place)) for task in (0, 1)]
         labels = _two_tasks(targets, count)
         first, second = (
-            [*(one.clone().requires_grad_(one.is_floating_point()) for one in tensors_of(result)), *own]
+            [*(one.detach().clone().requires_grad_(one.is_floating_point()) for one in tensors_of(result)), *own]
             for result, own in zip(results, labels, strict=True)
         )
-        if len(first) == len(labels[0]):
+        if not (own := len(first) - len(labels[0])):
             raise MetasplitError(f"The module returns a {type(results[0]).__name__} without a tensor for the loss.")
         if self._is_own_loss:
             _require_only_outputs_read(trial, loss_state, target_form.holding([one.detach() for one in labels[0]]))
-        function = loss_function(Nesting(results[0]), len(first) - len(labels[0]), target_form)
+        function = loss_function(Nesting(results[0]), own, target_form)
         is_narrow = least or any(is_narrower(value.dtype, dtype) for value in loss_state.tensors.values())
-        loss = Bridge(Trial(Caller(loss_state, dtype if is_narrow else None), function, {}, (first, second)))
+        caller, strays = Caller(loss_state, dtype if is_narrow else None), self._strays.get(self._loss, ())
+        loss = Bridge(Trial(caller, function, {}, (first, second), strays=strays))
+        if self._is_own_loss:
+            _require_only_tensors_read(loss.trial, loss_function(Nesting(results[1]), own, target_form))
         return Checked(bridge, loss, head, logits, not self._is_own_loss)
 
 
@@ -185,6 +206,24 @@ def _logits(trial: Trial, head: str | None) -> Place | None:
     named = [place for place in found if place[-1:] == ("logits",)]
     moving = [place for place, one in found.items() if one.ndim > 1 and of_head & set(map(id, leaves_reached([one])))]
     return next((places[0] for places in (list(found), named, moving) if len(places) == 1), None)
+
+
+def _require_only_tensors_read(loss: Trial, with_other_form: Callable[..., Tensor]) -> None:
+    """Of the outputs, only the tensors are kept for each task. The rest is that of the first call."""
+    if not loss.is_repeatable:
+        return
+    with torch.no_grad():
+        try:
+            found, expected = (
+                replace(loss, function=one).run(loss.weights) for one in (with_other_form, loss.function)
+            )
+        except Exception:
+            return  # outputs of other shapes are refused when they come
+    if first_to_differ([found], [expected], tolerance=1e-6) is not None:
+        raise MetasplitError(
+            "The loss reads a number or an array among the module's outputs, which is not kept for each task. Return "
+            "it as a tensor."
+        )
 
 
 def _require_only_outputs_read(trial: Trial, state: ModuleState, targets: Any) -> None:

@@ -15,7 +15,7 @@ from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
 from metasplit.models.calling import Caller, Function, seeded
 from metasplit.models.derivatives import first_to_differ, flat, gradients, leaves, leaves_reached, nearby
-from metasplit.models.module_state import ModuleState
+from metasplit.models.module_state import PYTORCHS_OWN, Cache, ModuleState
 from metasplit.models.naming import describe, describe_failed, describe_owner, first_line
 from metasplit.models.plain_forms import widened
 
@@ -40,6 +40,8 @@ class Trial:
     """Whether one seed gives the same outputs. If not, no two calls can be compared."""
     makes_leaves: bool = False
     """Whether a call makes tensors that require a gradient, as one does to differentiate in the inputs."""
+    strays: Sequence[Tensor] = ()
+    """Tensors that a gradient has reached on other examples than these."""
 
     def but(self, **changes: Any) -> "Trial":
         return replace(self, caller=self.caller.but(**changes))
@@ -113,6 +115,11 @@ def _with_own_copies(trial: Trial, training: bool) -> Trial:
         )
     trial = trial.but(written=written)
     with torch.no_grad():
+        try:
+            trial.run(_copies(trial.weights))
+        except RuntimeError as error:
+            reraise_if_of_the_device(error)
+            trial = trial.but(needs_graph=True)
         outputs, again = (trial.run(_copies(trial.weights)) for _ in range(2))
         with seeded(state, outputs.device, seed=1):
             before = _draws(outputs.device)
@@ -128,10 +135,41 @@ def _with_caches_emptied(trial: Trial) -> Trial:
         layer = state.layers.get(name)
         if layer is not None and not (attribute in layer._buffers and type(layer).__module__.startswith("torch.nn.")):
             kinds[type(layer), attribute].add((name, attribute))
-    for places in kinds.values():
-        if _is_cache(emptied := trial.but(caches=trial.caller.caches | places), sorted(places)):
-            trial = emptied
+    for places in map(sorted, kinds.values()):
+        attempts = (trial.but(caches=trial.caller.caches | way) for way in _ways_to_empty(trial, places))
+        trial = next((attempt for attempt in attempts if _is_cache(attempt, places)), trial)
     return trial
+
+
+def _ways_to_empty(trial: Trial, places: list[tuple[str, str]]) -> Iterator[set[Cache]]:
+    """The further ones cost calls, so they are only for layers that have a weight which gets no gradient."""
+    yield {(*place, "empty") for place in places}
+    state, sources = trial.caller.state, _leaves(trial.weights)
+    layers = {name: state.layers[name] for name, _ in places}
+    own = {id(value) for layer in layers.values() for value in layer.parameters()}
+    if not (own := {id(sources[name]) for name in sources if id(state.tensors.get(name)) in own}):
+        return
+    try:
+        if own <= set(map(id, leaves_reached([trial.run(_copies(sources))]))):
+            return
+    except Exception:
+        return  # the check of the gradient says why
+    yield {(*place, "delete") for place in places}
+    for key in sorted(set().union(*map(vars, layers.values())) - PYTORCHS_OWN):
+        flags = {name: vars(layer)[key] for name, layer in layers.items() if isinstance(vars(layer).get(key), int)}
+        if flags and _are_set_back(trial, key, flags):
+            yield {(name, key, "flip") for name in flags}
+
+
+def _are_set_back(trial: Trial, key: str, flags: dict[str, int]) -> bool:
+    """A layer itself sets what says that its cache is filled, such as a length. It leaves a setting alone."""
+    layers, flipped = trial.caller.state.layers, trial.but(caches=frozenset((name, key, "flip") for name in flags))
+    try:
+        with torch.no_grad():
+            after = flipped.run(_copies(trial.weights), then=lambda _: [vars(layers[name])[key] for name in flags])
+    except Exception:
+        return False
+    return [*map(bool, after)] == [*map(bool, flags.values())] and (any(after) or isinstance(after[0], bool))
 
 
 def _is_cache(trial: Trial, places: list[tuple[str, str]]) -> bool:
@@ -174,6 +212,7 @@ def _with_every_path(trial: Trial) -> Trial:
         return lasting, layer, len(lasting) < len(again)
 
     found, _, makes_leaves = strays(trial)
+    found = list({id(value): value for value in (*found, *trial.strays)}.values())
     trial = replace(trial, makes_leaves=makes_leaves)
     if not found:
         return trial

@@ -6,16 +6,18 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from metasplit.models.base import Weights
-from metasplit.models.nested import OPAQUE
+from metasplit.models.nested import OPAQUE, tensors_of
 
 PYTORCHS_OWN = frozenset(vars(nn.Module()))
 DEPTH, LONGEST = 4, 512  # what lies deeper or in a longer collection, such as a vocabulary, is not looked into
+Cache = tuple[str, str, Literal["empty", "delete", "flip"]]
+"""A layer, an attribute, and what makes the layer compute its cache again. What is flipped is the cache's flag."""
 
 
 class ModuleState:
@@ -69,14 +71,18 @@ class ModuleState:
             for holder, key, own, _ in places:  # TorchScript's tables are no collections
                 holder[key] = own
 
-    def empty(self, layer_name: str, attribute: str) -> None:
-        """Makes an attribute what it would be before a layer first caches something there."""
+    def empty(self, layer_name: str, attribute: str, how: str) -> None:
+        """Makes an attribute what it would be before a layer first caches something."""
         layer = self.layers[layer_name]
         table: Any = layer._buffers if attribute in layer._buffers else vars(layer)
-        if isinstance(table.get(attribute), dict | list):
-            vars(layer)[attribute] = emptied = copy.copy(table[attribute])
-            emptied.clear()
-        elif hasattr(type(layer), attribute):  # a default, or a cached_property
+        if how == "flip":
+            table[attribute] = not value if isinstance(value := table[attribute], bool) else 0
+        elif isinstance(value := table.get(attribute), dict | list):
+            table[attribute] = _emptied(value)
+        elif _is_helper(value):
+            table[attribute] = helper = copy.copy(value)
+            vars(helper).update({key: _emptied(part) for key, part in vars(value).items() if tensors_of(part)})
+        elif how == "delete" or hasattr(type(layer), attribute):  # a default, or a cached_property
             table.pop(attribute, None)
         else:
             table[attribute] = None
@@ -94,6 +100,8 @@ class ModuleState:
         for key in sorted(table.keys() - PYTORCHS_OWN):
             if isinstance(value := table[key], bool | str):
                 self._settings.append((name, key, value))
+            elif isinstance(value, int | float):  # such as a rate of dropout, which a schedule may turn on
+                self._settings.append((name, key, value == 0))
             elif self._look_at(value, prefix + key, table, key, 0):
                 self.kept.add((name, key))
 
@@ -119,14 +127,21 @@ class ModuleState:
                 parts = list(value.items() if isinstance(value, dict) else enumerate(value))
                 return sum(self._look_at(part, f"{path}[{k!r}]", value, k, depth + 1) for k, part in parts) > 0
         elif depth == 0 and _is_helper(value):
-            self._look_at(vars(value), path, None, None, DEPTH - 2)
+            return self._look_at(vars(value), path, None, None, DEPTH - 2)
         return False
 
 
 def _is_helper(value: Any) -> bool:
     """An object that a layer may keep things in. Not Python's own, such as a queue, which other threads fill."""
     is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "__main__"}
-    return not (is_pythons or isinstance(value, OPAQUE)) and type(getattr(value, "__dict__", None)) is dict
+    return not (is_pythons or isinstance(value, (Tensor, *OPAQUE))) and type(getattr(value, "__dict__", None)) is dict
+
+
+def _emptied(value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return None
+    (emptied := copy.copy(value)).clear()
+    return emptied
 
 
 def _copy(collection: Any) -> Any:

@@ -24,6 +24,13 @@ def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **
     return rows if padding_idx is None else rows.where((input != padding_idx % len(weight))[..., None], rows.detach())
 
 
+def _bare_embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    """For `torch.embedding`, where -1 stands for no padding."""
+    return _embedding(indices, weight, None if padding_idx < 0 else padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+
+
 def _embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -75,6 +82,7 @@ FORMS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     F.embedding: _embedding,
     F.embedding_bag: _embedding_bag,
     F.hardsigmoid: _hardsigmoid,
+    torch.embedding: _bare_embedding,
     torch._weight_norm: _weight_norm,
     torch.cdist: _cdist,
 }

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,6 @@ from metasplit.meta.splits import SplitRequest
 from metasplit.meta.task import Outcome
 from metasplit.models.as_given import ModuleAsGiven, ModuleWeights
 from metasplit.models.base import Weights
-from metasplit.models.bridge import StrayTensorError
 from metasplit.models.checked import Checks, Loss
 from metasplit.models.examples import Examples
 from metasplit.models.plain_forms import PLAIN_ATTENTION, PLAIN_CALLS
@@ -26,8 +25,6 @@ from metasplit.training.balancing import balanced_positions
 from metasplit.training.given_tasks import joined, refuse_regression, require_labels
 from metasplit.training.method_state import MethodState
 from metasplit.training.step import summed_gradients
-
-Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -100,13 +97,13 @@ class MetaLearner:
         with self._switches():
             inputs, targets, n1 = joined(x, y, x_val, y_val)
             self._warn_if_the_state_is_left_out()
-            return self._checked_anew_if_need_be(lambda: self._backward(inputs, targets, n1))
+            return self._checks.anew_if_need_be(lambda: self._backward(inputs, targets, n1))
 
     def adapt(self, x: Any, y: Any) -> nn.Module:
         """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
         with self._switches():
             inputs, targets, n1 = joined(x, y, one_task=True)
-            return self._checked_anew_if_need_be(lambda: self._adapt(inputs, targets, n1))
+            return self._checks.anew_if_need_be(lambda: self._adapt(inputs, targets, n1))
 
     def _backward(self, inputs: Examples, targets: Examples, n1: int) -> dict[str, float]:
         tasks, count = next(iter(inputs.tensors.values())).shape[:2]
@@ -139,14 +136,6 @@ class MetaLearner:
         adapted = model.copy_with(problem.layout.unflatten(weights[0]))
         take_statistics(adapted, lambda: inputs.call(adapted, *(one[0].clone() for one in inputs.tensors.values())))
         return adapted
-
-    def _checked_anew_if_need_be(self, work: Callable[[], Result]) -> Result:
-        """A closure may have come to hold another tensor, which shows only in the graph."""
-        try:
-            return work()
-        except StrayTensorError:
-            self._checks.forget()
-            return work()
 
     def _model(self, inputs: Examples, targets: Examples, n1: int, plan: Plan) -> ModuleAsGiven:
         """Refuses targets that the method would misread, and a module or a loss that would give a wrong gradient."""

@@ -5,6 +5,7 @@ import functools
 import logging
 import random
 import threading
+import types
 
 import pytest
 import torch
@@ -48,6 +49,12 @@ def test_a_layer_gives_the_plain_gradient(name):
 @pytest.mark.parametrize("name", EMBEDDINGS)
 def test_an_embedding_gives_the_plain_gradient(name):
     assert_maml(classifier(EMBEDDINGS[name]()), tokens(), labels())
+
+
+def test_padding_that_the_checks_do_not_meet_gets_no_gradient():
+    rows, x = nn.Embedding(6, 4), tokens().clamp_min(1)
+    x[:, 3] = 0
+    assert_maml(classifier(Net(lambda net, x: torch.embedding(net.rows.weight, x, 0).mean(1), rows=rows)), x, labels())
 
 
 def random_module(draw):
@@ -125,6 +132,95 @@ def test_a_cache_never_stands_in_for_a_tasks_weights(how, is_filled):
     reference.load_state_dict(adapted.state_dict())
     with torch.no_grad():
         torch.testing.assert_close(adapted(x[0]), reference(x[0]))
+
+
+class Guarded(nn.Module):
+    """Knows that its cache is filled by something else than the cache's value."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.weight, self.how, self.helper = nn.Parameter(torch.randn(4, 4) / 2), how, types.SimpleNamespace(kept=None)
+        self.is_doubled, self.is_filled, self.is_stale, self.width = False, False, True, 0
+
+    def forward(self, x):
+        is_due = {
+            "never": True,
+            "hasattr": not hasattr(self, "kept"),
+            "flag": not self.is_filled,
+            "opposite flag": self.is_stale,
+            "length": self.width < x.shape[1],
+            "helper": self.helper.kept is None,
+        }[self.how]
+        holder = self.helper if self.how == "helper" else self
+        if is_due:
+            holder.kept, self.is_filled, self.is_stale, self.width = self.weight.sin(), True, False, x.shape[1]
+        return x @ holder.kept * (1 + self.is_doubled)
+
+
+@pytest.mark.parametrize("how", ["hasattr", "flag", "opposite flag", "length", "helper"])
+def test_a_cache_behind_a_guard_is_computed_anew(how):
+    module, x, y = classifier(Guarded(how)).eval(), numbers(4), labels()
+    reference = copy.deepcopy(module)
+    reference[0].how = "never"
+    with torch.no_grad():
+        module(x[0])
+    assert_maml(module, x, y, reference=reference)
+
+
+@pytest.mark.parametrize("example", [3, 5])
+def test_a_parameter_of_the_loss_that_few_examples_reach_gets_its_gradient(example):
+    class Loss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.margin = nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+
+        def forward(self, outputs, targets):
+            is_rare = targets == 2
+            extra = (self.margin * outputs[is_rare]).square().sum() if always or is_rare.any() else 0
+            return F.cross_entropy(outputs, targets) + extra
+
+    module, x, y, losses = classifier(linear()), numbers(4), labels() % 2, (Loss(), Loss())
+    y[0, example] = 2
+    for always, loss in enumerate(losses):  # noqa: B007
+        maml(module, loss=loss).backward(*sets(x, y))
+    torch.testing.assert_close(losses[0].margin.grad, losses[1].margin.grad)
+
+
+def test_a_number_among_the_outputs_is_refused_only_if_the_loss_reads_it():
+    module = Net(lambda net, x: (net.body(x), float(x.abs().mean())), body=classifier(linear()))
+    x, y = numbers(4), labels()
+    assert_maml(module, x, y, lambda outputs, targets: F.cross_entropy(outputs[0], targets))
+    with pytest.raises(MetasplitError, match="Return it as a tensor"):
+        maml(module, loss=lambda one, targets: one[1] * F.cross_entropy(one[0], targets)).backward(*sets(x, y))
+
+
+def test_a_module_that_differentiates_in_its_inputs_gives_the_plain_gradient():
+    def with_slope(net, x):
+        outputs = net.body(x.requires_grad_())
+        return outputs + torch.autograd.grad(outputs.sum(), x, create_graph=True)[0][:, :3]
+
+    assert_maml(Net(with_slope, body=classifier(linear())), numbers(4), labels())
+
+
+def test_dropout_that_is_turned_on_later_keeps_its_masks():
+    module, x, y, gradients = classifier(linear(), nn.Dropout(0.0)), numbers(4), labels(), []
+    early = maml(module, "train-train")
+    early.backward(x, y)
+    next(layer for layer in module.modules() if isinstance(layer, nn.Dropout)).p = 0.5
+    for learner in (early, maml(module, "train-train")):
+        module.zero_grad()
+        torch.manual_seed(0)
+        learner.backward(x, y)
+        gradients.append(gradient_of(module))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_module_that_casts_to_16_bits_itself_adapts():
+    body, head = nn.Linear(4, 4).bfloat16().requires_grad_(False), nn.Linear(4, 3)
+    module = Net(lambda net, x: net.head(net.body(x.bfloat16()).float()), body=body, head=head)
+    x = numbers(4)[0].float()
+    adapted = copy.deepcopy(maml(module).adapt(x, labels()[0]))
+    torch.testing.assert_close(adapted(x), adapted.head(F.linear(x, body.weight.float(), body.bias.float())))
 
 
 def test_a_cache_that_is_filled_between_calls_is_noticed():

@@ -116,7 +116,7 @@ def _model_probe(setup: Setup) -> Probe:
         model.load_fixed_state(fixed)
     shapes = [{name: list(value.shape) for name, value in part.items()} for part in (weights, fixed)]
     return {
-        "structure": short_hash([shapes, model.head, model.shared, model.uses_batch_statistics]),
+        "structure": short_hash([shapes, model.head, model.shared, model.uses_batch_statistics, model.layer_kinds()]),
         # Each tensor at length 1, or a small one could change unseen beside a large one.
         "weights": _sketch(_numbers(value) / (norm or 1) for value, norm in zip(initial, norms, strict=True)),
         "scales": _sketch(norm.log() for norm in norms),

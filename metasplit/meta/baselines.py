@@ -42,7 +42,7 @@ class R2D2(Method):
     def adapt(self, task: Task, w0: Tensor) -> Tensor:
         targets, features = _one_hot(task.inner, w0), task.inner.features(w0)
         features = torch.cat([features, torch.ones_like(features[..., :1])], dim=2)
-        head = ridge(features, targets, task.lam * task.state["log_lam_factor"].exp(), task.inner.importance)
+        head = ridge(features, targets, task.lam * task.state["log_lam_factor"].exp())
         head = head * self._scale * task.state["log_scale_factor"].exp()[:, None, None]
         return task.inner.with_head(w0, head[..., :-1], head[..., -1])
 

@@ -6,16 +6,13 @@ from torch import Tensor
 from metasplit.meta.task import Objective, Outcome, Task
 
 
-def ridge(features: Tensor, targets: Tensor, lam: float | Tensor, importance: Tensor | None = None) -> Tensor:
+def ridge(features: Tensor, targets: Tensor, lam: float | Tensor) -> Tensor:
     """argmin ½·mean‖Wφ − y‖² + (λ/2)·‖W‖² for each task, as (tasks, outputs, features). It is differentiable.
 
     `targets` is (tasks, examples, outputs), and `lam` a number or one for each task.
     """
     # In float64 no switch can bring TF32 in, and an examples × examples system costs next to nothing.
     x, y = features.double(), targets.double()
-    if importance is not None:
-        root = importance.double().sqrt()[:, None]
-        x, y = root * x, root * y
     penalty = x.shape[1] * (lam.double()[:, None, None] if isinstance(lam, Tensor) else lam)
     system = x @ x.mT + penalty * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     # A CUDA graph can hold these three calls. `cholesky` and `solve` check for errors on the host, and `solve_ex` and
@@ -32,10 +29,9 @@ def target_rows(targets: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
     return (targets[..., None] == torch.arange(outputs, device=targets.device)).to(dtype)
 
 
-def squared_loss(residuals: Tensor, importance: Tensor | None) -> Tensor:
+def squared_loss(residuals: Tensor) -> Tensor:
     """½·mean‖y − ŷ‖² for each task, which is 0 without examples."""
-    losses = residuals.square().sum(-1)
-    return (losses if importance is None else losses * importance).sum(1) / (2 * max(residuals.shape[1], 1))
+    return residuals.square().sum(-1).sum(1) / (2 * max(residuals.shape[1], 1))
 
 
 def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -69,4 +65,4 @@ def exact_gradient(task: Task, w0: Tensor, envelope: bool) -> Outcome:
 
 def _change(examples: Objective, features: Tensor, start: Tensor, bias: Tensor | None, lam: float) -> Tensor:
     """W − W0, which is the ridge fit to what W0 leaves unexplained."""
-    return ridge(features, examples.residuals(linear_head(features, start, bias)), lam, examples.importance)
+    return ridge(features, examples.residuals(linear_head(features, start, bias)), lam)

@@ -28,10 +28,6 @@ class Objective(Protocol):
     def classes(self) -> int:
         """Rows of the head."""
 
-    @property
-    def importance(self) -> Tensor | None:
-        """The weight of each example in the loss, with mean 1; None if they are equal."""
-
     def features(self, weights: Tensor) -> Tensor:
         """The backbone's output, which is the head's input: (tasks, examples, features)."""
 

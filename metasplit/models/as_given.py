@@ -137,7 +137,7 @@ class ModuleAsGiven(ModuleWeights):
         outputs = self._run(outputs_of, weights, batch)
         return torch.cat([outputs, *(one.reshape(len(one), -1) for one in besides)], dim=1) if besides else outputs
 
-    def mean_loss(self, outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
+    def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         assert self._checked.loss is not None, "the ridge head has its own loss"
         nesting, own, besides = self._unpacked(outputs, targets)
         is_alone = self._targets.alone is not None

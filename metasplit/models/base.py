@@ -93,6 +93,10 @@ class Model(ABC):
     def weight_dtype(self, activations: torch.dtype) -> torch.dtype:
         return torch.promote_types(activations, torch.float32)
 
+    def layer_kinds(self) -> list[str]:
+        """The names of its layers' classes, where the user chose them."""
+        return []
+
     def fixed_state(self) -> Weights:
         """Frozen weights and buffers, which a checkpoint keeps beside w0."""
         return {}
@@ -110,10 +114,9 @@ class Model(ABC):
         right = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
         return -torch.where(right, F.log_softmax(outputs, dim=-1), 0).sum(-1)
 
-    def mean_loss(self, outputs: Tensor, targets: Tensor, importance: Tensor | None) -> Tensor:
+    def mean_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each task, which is 0 without examples."""
-        losses = self.losses(outputs, targets)
-        return (losses if importance is None else losses * importance).sum(1) / max(targets.shape[1], 1)
+        return self.losses(outputs, targets).sum(1) / max(targets.shape[1], 1)
 
     def accuracy(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
         """The share of right answers in each task, or None where there are no classes."""

@@ -75,6 +75,9 @@ class CustomModel(Model):
         weights = {name: self._module.get_parameter(name).detach().clone() for name in self._trained}
         return weights | {name: weights[name].new_zeros(way, *weights[name].shape[1:]) for name in self.head}
 
+    def layer_kinds(self) -> list[str]:
+        return [type(layer).__name__ for layer in self._module.modules()]
+
     def fixed_state(self) -> Weights:
         trained = {id(self._module.get_parameter(name)) for name in self._trained}  # under any of their names
         state = self._module.state_dict(keep_vars=True)

@@ -36,12 +36,11 @@ class ModelObjective:
         inputs: Tensor,
         targets: Tensor,
         reduced: bool = False,
-        importance: Tensor | None = None,
         form: HeadForm = AS_THE_MODEL,
     ) -> None:
-        """`reduced` allows bfloat16 activations. `importance` weights the examples, and has mean 1."""
+        """`reduced` allows bfloat16 activations."""
         self._model, self._layout, self._reduced, self._form = model, layout, reduced, form
-        self.inputs, self.targets, self.importance = inputs, targets, importance
+        self.inputs, self.targets = inputs, targets
         self._support: ModelObjective | None = None
         self._prepared: Any = None
         self._frozen_features: list[Tensor] = []  # a list, which a copy shares
@@ -121,14 +120,14 @@ class ModelObjective:
 
     def loss_of(self, outputs: Tensor) -> Tensor:
         if self._form.squared_loss:
-            return squared_loss(self.residuals(outputs), self.importance)
-        return self._model.mean_loss(outputs, self.targets, self.importance)
+            return squared_loss(self.residuals(outputs))
+        return self._model.mean_loss(outputs, self.targets)
 
     def loss(self, weights: Tensor) -> Tensor:
         return self.loss_of(self.outputs(weights))
 
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        is_plain = self.importance is None and self._form == AS_THE_MODEL
+        is_plain = self._form == AS_THE_MODEL
         if is_plain and (fused := self._model.fused_gradient(weights, self.prepared, self.targets)):
             return fused
         return self._loss_and_autograd(weights)
@@ -168,8 +167,7 @@ class ModelObjective:
         if (start, count) in self._windows:
             return self._windows[start, count]
         inputs, targets = (_cyclic_slice(tensor, start, count) for tensor in (self.inputs, self.targets))
-        importance = None if self.importance is None else _cyclic_slice(self.importance[None], start, count)[0]
-        window = ModelObjective(self._model, self._layout, inputs, targets, self._reduced, importance, self._form)
+        window = ModelObjective(self._model, self._layout, inputs, targets, self._reduced, self._form)
         window._support = self._support
         if count and self.size % count == 0:  # only these come round again soon, and they total one copy of the batch
             self._windows[start, count] = window
@@ -178,9 +176,7 @@ class ModelObjective:
     def precise(self) -> "ModelObjective":
         if not self._reduced:
             return self
-        precise = ModelObjective(
-            self._model, self._layout, self.inputs, self.targets, False, self.importance, self._form
-        )
+        precise = ModelObjective(self._model, self._layout, self.inputs, self.targets, False, self._form)
         precise._support = self._support and self._support.precise()
         return precise
 
@@ -231,9 +227,7 @@ class HeadObjective(ModelObjective):
     """Runs the body once, at w0. The features keep their graph, so an unrolled gradient still reaches the body."""
 
     def __init__(self, whole: ModelObjective, w0: Tensor) -> None:
-        super().__init__(
-            whole._model, whole._layout, whole.inputs, whole.targets, whole._reduced, whole.importance, whole._form
-        )
+        super().__init__(whole._model, whole._layout, whole.inputs, whole.targets, whole._reduced, whole._form)
         self._whole, self._w0 = whole, w0
         self._features: Tensor | None = None
 

@@ -90,8 +90,8 @@ class Problem:
         mask[: self.layout.size] = 1 if self._learned is None else self._learned
         return mask
 
-    def objective(self, inputs: Tensor, targets: Tensor, importance: Tensor | None = None) -> ModelObjective:
-        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, importance, self._form)
+    def objective(self, inputs: Tensor, targets: Tensor) -> ModelObjective:
+        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, self._form)
 
     def task(
         self, parameters: Tensor, inner: ModelObjective, outer: ModelObjective, testing: bool = False

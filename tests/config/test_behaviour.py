@@ -345,3 +345,16 @@ def test_the_report_tunes_an_own_method_and_pools_seeds_of_other_rounding(quick,
             metasplit.train(**quick | METHOD | {"method.args.share": share}, seed=seed, out=f"runs/{seed}")
     ((row,),) = tabulate(collect(Path("runs"))[0])
     assert [sorted(trial.runs) for trial in row.trials] == [[0, 1], [0, 1]]
+
+
+def with_activation():
+    activation = getattr(torch.nn, os.environ["ACTIVATION"])()
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 2, 8, 8), torch.nn.BatchNorm2d(2), activation, torch.nn.Flatten())
+
+
+def test_another_kind_of_layer_is_seen_though_the_probes_pictures_do_not_tell_it_apart(tiny, monkeypatch):
+    settings, probes = compose(tiny | {"model._target_": f"{__name__}.with_activation"}), []
+    for name in ("ReLU", "ReLU", "ReLU6"):
+        monkeypatch.setenv("ACTIVATION", name)
+        probes.append(probes_of(settings, torch.device("cpu"))["model"])
+    assert agree(probes[0], probes[1]) and not agree(probes[0], probes[2])

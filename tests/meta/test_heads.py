@@ -160,10 +160,9 @@ def test_a_solved_head_takes_each_image_through_the_backbone_once_each_way(tiny,
     assert seen == dict.fromkeys(seen, WAY * 6)
 
 
-def test_importance_counts_as_copies_and_a_failed_solve_is_not_finite():
+def test_each_task_may_have_its_own_penalty_and_a_failed_solve_is_not_finite():
     x, y = torch.randn(2, 3, 5), torch.randn(2, 3, 2)
-    weighted = ridge(x, y, 0.1, torch.tensor([1.5, 0.75, 0.75]))
-    torch.testing.assert_close(weighted, ridge(x[:, [0, 0, 1, 2]], y[:, [0, 0, 1, 2]], torch.full((2,), 0.1)))
+    torch.testing.assert_close(ridge(x, y, 0.1)[0], ridge(x, y, torch.tensor([0.1, 5.0]))[0])
     assert ridge(x, y, torch.tensor([0.1, -99.0])).isnan().flatten(1).all(1).tolist() == [False, True]
 
 

@@ -170,6 +170,41 @@ def paper_trial_rows():
     ]
 
 
+def short_rows():
+    def place(run):
+        return run["identity"]["train_way"], -run["shot"], run["method"], run["n1"], run["lam"], changes(run)
+
+    def changes(run):
+        used, usual = run["identity"], identity_on_the_data_of(run, compose({"data": "cifar-fs", "recipe": "short"}))
+        words = [f"{key}={used[key]}" for key in ("steps", "meta_batch", "outer.lr") if used[key] != usual[key]]
+        return f"`{' '.join(words)}`" * bool(words)
+
+    def diagnostic(run, name, form):
+        return "" if run["diagnostics"][name] is None else format(run["diagnostics"][name], form)
+
+    return [
+        row(
+            f"{run['way']}-way {run['shot']}-shot",
+            f"`{run['method']}`" + f" {run['n1']}/{run['n2']}" * (run["method"] == "train-val"),
+            *(f"{run['lam']:g}", changes(run), run["identity"]["inner.steps"]),
+            *(figure(run["val"]), run["val"]["episodes"]),
+            *(diagnostic(run, name, ".2f") for name in ("stationarity", "solver_residual")),
+            *(diagnostic(run, name, ".4f") for name in ("backbone_moved", "head_moved")),
+        )
+        for run in sorted(read("short/*/results.json"), key=place)
+    ]
+
+
+def test_the_short_runs_have_todays_inner_loop_and_it_converges():
+    runs = read("short/*/results.json")
+    assert runs
+    for run in runs:
+        named = {key: run[key] for key in ("data", "method", "way", "shot", "lam")}
+        today = identity_on_the_data_of(run, compose(named | {"recipe": "short"}))
+        assert all(value == today[key] for key, value in run["identity"].items() if key.startswith(("inner.", "cg.")))
+        assert run["diagnostics"]["stationarity"] <= 0.15 and (run["diagnostics"]["solver_residual"] or 0) <= 0.3
+
+
 @functools.cache
 def study_rows():
     """The scores and the paired differences, as the report prints them."""
@@ -237,7 +272,7 @@ def ridge_trial_rows():
         *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows, prior_rows)),
         *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
         *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
-        ("docs/results.md", zhou_adaptation_rows),
+        *(("docs/results.md", rows) for rows in (zhou_adaptation_rows, short_rows)),
     ],
 )
 def test_the_tables(page, rows):

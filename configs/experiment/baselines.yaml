@@ -1,5 +1,5 @@
 # @package _global_
-# ProtoNet and R2-D2 from scratch, at the width of their published CIFAR-FS figures. The other settings are ours.
+# ProtoNet and R2-D2 from scratch, at the width of the CIFAR-FS figures in R2-D2's 2018 preprint. The other settings are ours.
 defaults:
   - override /data: cifar-fs
   - override /recipe: short

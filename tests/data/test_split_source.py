@@ -151,3 +151,19 @@ def test_an_older_store_tells_of_its_deal_but_not_of_its_authors_disk():
     manifest["split_from"] = "the classes of /home/ann/birds, dealt at random by data.seed=0"
     Path(old).write_text(json.dumps(manifest))
     assert store_of("old").split_source == "as in the prepared store, dealt at random by data.seed=0"
+
+
+@pytest.mark.parametrize("name", ["test_classes.npy", "train_classes.pkl", "splits.zip", "train.csv.gz"])
+def test_a_packed_or_binary_split_beside_the_root_stops_the_run(name):
+    write_classes(Path("set/pictures"), CLASSES)
+    Path("set", name).write_bytes(b"\x80\x04")
+    with pytest.raises(MetasplitError, match=f"{name} looks like a split"):
+        store_of("set/pictures")
+
+
+def test_the_labels_of_predict_and_an_archive_of_pictures_are_no_split():
+    write_classes(Path("set/pictures"), CLASSES)
+    Path("set/train.zip").write_bytes(b"PK")
+    rows = [f"new/{number}.png,{name},0.5" for number, name in enumerate(NAMES[:3])]
+    Path("set/test_predictions.csv").write_text("\n".join(["path,label,confidence", *rows]))
+    assert "dealt" in store_of("set/pictures").split_source

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from metasplit.data.filesystem import subfolders, walk
+from metasplit.data.filesystem import entries, subfolders, walk
 from metasplit.data.images import is_image
 from metasplit.data.readers.hints import CELL_ENDS, loosely, numbers_classes, words_of
 from metasplit.data.readers.places import (
@@ -18,7 +18,7 @@ from metasplit.data.readers.places import (
     holds_few_shot_splits,
 )
 from metasplit.data.readers.triples import SPLIT_OF
-from metasplit.data.readers.unused import other_splits, splits_in_name, suspected_splits, text_of
+from metasplit.data.readers.unused import is_packed_split, other_splits, splits_in_name, suspected_splits, text_of
 from metasplit.errors import MetasplitError
 
 LEVELS_ABOVE, LEVELS_BELOW = 2, 3
@@ -26,7 +26,8 @@ FOR_LISTS = re.compile(
     "((split|(file)?list|meta(data)?|annotation|label|protocol|fold|partition|imageset|fewshot|classe?"
     f"|{'|'.join(SPLIT_OF)})s?)+"
 )
-OUR_OWN = '"format_version"'  # a store's manifest and a run's files name classes and splits too
+# A store's manifest, a run's files and the output of `predict` name classes and splits too.
+OUR_OWN = re.compile('"format_version"|^path,label,confidence')
 
 Classes = Mapping[str, Collection[str]]
 
@@ -50,6 +51,8 @@ def _any_split(root: Path, classes: Classes) -> Iterator[Path]:
             if _has_split_folders(folder, root, names):
                 yield folder
             is_near = folder == root.parent or (folder.parent == root.parent and "split" in folder.name.lower())
+            if is_near:
+                yield from (Path(entry.path) for entry in entries(folder, lambda one: is_packed_split(Path(one.name))))
             ours = [file for file in documents(folder) if _is_about(file, names, root, is_near)]
             yield from suspected_splits(folder, ours, names) if ours else ()
 
@@ -102,8 +105,8 @@ def _is_about(file: Path, names: set[str], root: Path, is_near: bool) -> bool:
     """Whether it names these classes. A split that cannot name any counts if it `is_near`."""
     says_split = bool({"split", "splits"} & {*words_of(file.stem), file.parent.name.lower()})
     if file.suffix.lower() in (*ARRAY_SUFFIXES, *UNREAD_BINARY_SUFFIXES):
-        return is_near and says_split
-    if not os.access(file, os.R_OK) or OUR_OWN in (text := text_of(file, 1 << 20))[:100]:
+        return is_near and (says_split or bool(splits_in_name(file) and "classes" in file.stem.lower()))
+    if not os.access(file, os.R_OK) or OUR_OWN.search((text := text_of(file, 1 << 20))[:100]):
         return False
     cells = {word for cell in set(CELL_ENDS.split(text)) for word in (cell, *cell.split())}
     if (

@@ -31,7 +31,8 @@ from metasplit.data.remarks import remark
 from metasplit.errors import MetasplitError
 
 PLAIN_WORDS = {word for known in SPELLINGS.values() for word in known}
-PACKED_OR_PROSE = (".gz", ".zip", ".tgz", ".tar", ".md", ".rst", ".pdf", ".docx")
+PACKED = (".gz", ".zip", ".tgz", ".tar")
+PACKED_OR_PROSE = (*PACKED, ".md", ".rst", ".pdf", ".docx")
 DIVIDES_IMAGES = "%s divides the images of each class, not the classes, so it is no few-shot split."
 
 
@@ -90,6 +91,10 @@ def _is_named_as_a_split(file: Path) -> bool:
     """For files that are not looked into: splits.zip and train.csv.gz, but not train.zip, which holds images."""
     packed_list = Path(file.stem).suffix.lower() in LIST_SUFFIXES and bool(splits_in_name(file))
     return file.suffix.lower() in PACKED_OR_PROSE and (packed_list or bool({"split", "splits"} & {*_words(file)}))
+
+
+def is_packed_split(file: Path) -> bool:
+    return file.suffix.lower() in PACKED and _is_named_as_a_split(file)
 
 
 def report_contrary_lists(found: Found, folders: Collection[Path]) -> None:

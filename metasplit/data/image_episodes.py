@@ -18,6 +18,7 @@ from metasplit.data.standards import is_standard
 from metasplit.data.store import SPLITS, Store
 
 NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few
+REPEATS_SCORED = "repeat another of their class, which raises the scores"  # the report finds the warning by these words
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for activations
 
 
@@ -34,6 +35,9 @@ class ImageEpisodes(EpisodeSource):
         )
         self._meaningful = meaningful_names(self._names[ALL].tolist())
         self._seed_offsets: dict[str, int] = {}  # of the splits that lost classes
+        # A query that is a copy of an example would be right for nothing. Earlier runs keep their episodes.
+        self._drops_repeats = self._are_many(store.manifest["repeats"]) and not settings.legacy
+        self._distinct: dict[range, np.ndarray] = {}
 
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)
@@ -44,9 +48,9 @@ class ImageEpisodes(EpisodeSource):
                 self._resident[start : start + 4096] = torch.tensor(images[start : start + 4096])
 
     def capacity(self, split: str) -> tuple[Shape, str]:
-        names, sizes = self._names[split], self._sizes[split]
-        if not len(names):
+        if not len(names := self._names[split]):
             return Shape(0, 0), ""
+        sizes = np.array([len(self._rows(split, index)) for index in range(len(names))])
         return Shape(len(names) * self._turns(split), int(sizes.min())), names[sizes.argmin()]
 
     def classes(self, split: str) -> list[DataClass]:
@@ -92,16 +96,25 @@ class ImageEpisodes(EpisodeSource):
         }
 
     def leaks(self) -> list[str]:
-        scored = int(self.store.sizes["val"].sum() + self.store.sizes["test"].sum())
-        counts = {
-            "are in more than one split": len(self.store.manifest["duplicates"]),
-            "of val and test repeat another of their class": self.store.manifest["repeats"],
-        }
-        return self.store.warnings + [
-            f"{count} images {problem}, which raises the scores. Remove the copies."
-            for problem, count in counts.items()
-            if count > NEGLIGIBLE_COPIES * scored
-        ]
+        warnings, manifest = list(self.store.warnings), self.store.manifest
+        if self._are_many(count := len(manifest["duplicates"])):
+            warnings.append(f"{count} images are in more than one split, which raises the scores. Remove the copies.")
+        if self._are_many(count := manifest["repeats"]):
+            dropped, kept = "repeat another of their class, and are left out", f"{REPEATS_SCORED}. Remove the copies"
+            warnings.append(f"{count} images of val and test {dropped if self._drops_repeats else kept}.")
+        return warnings
+
+    def _are_many(self, copies: int) -> bool:
+        return bool(copies > NEGLIGIBLE_COPIES * (self.store.sizes["val"].sum() + self.store.sizes["test"].sum()))
+
+    def _rows(self, split: str, index: int) -> np.ndarray:
+        """Those that episodes draw from, for one class of the split."""
+        start, size = int(self._starts[split][index]), int(self._sizes[split][index])
+        if split == "train" or not self._drops_repeats:
+            return np.arange(start, start + size)
+        if (own := range(start, start + size)) not in self._distinct:
+            self._distinct[own] = np.array(list(dict(zip(self.store.digests(own), own, strict=True)).values()))
+        return self._distinct[own]
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
         seed += self._seed_offsets.get(split, 0)
@@ -146,10 +159,10 @@ class ImageEpisodes(EpisodeSource):
 
     def _choose(self, rng: np.random.Generator, split: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """Rows of the store and quarter turns. The classes come in random order, which makes their labels fresh."""
-        starts, sizes = self._starts[split], self._sizes[split]
-        turns, classes = np.divmod(rng.choice(len(sizes) * self._turns(split), shape.way, replace=False), len(sizes))
+        count = len(self._names[split])
+        turns, classes = np.divmod(rng.choice(count * self._turns(split), shape.way, replace=False), count)
         # A prefix of a permutation, so that asking for more queries leaves the support as it is.
-        rows = np.stack([starts[c] + rng.permutation(sizes[c])[: shape.per_class] for c in classes], axis=1)
+        rows = np.stack([rng.permutation(self._rows(split, c))[: shape.per_class] for c in classes], axis=1)
         return rows.ravel(), np.tile(turns, shape.per_class)
 
 

@@ -7,14 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup
 from metasplit.data.episodes import EpisodeSource
-from metasplit.data.image_episodes import ImageEpisodes
+from metasplit.data.image_episodes import REPEATS_SCORED, ImageEpisodes
 from metasplit.data.preparation import find_root
 from metasplit.data.settings import DataSettings
 from metasplit.data.store import MANIFEST, Store, read_manifest
 from metasplit.errors import MetasplitError
+from metasplit.importing import locate
+from metasplit.models.custom import instantiate
 from metasplit.models.pretrained import SEEN_IMAGENET, is_pretrained
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.checkpoint import Checkpoint
@@ -24,13 +28,17 @@ from metasplit.schema import merge
 
 OTHER_DATA = "trained on other data or other splits"  # every release has put these words in its warning
 FROM_A_FILE = "began with weights from a file"
+NOT_DRAWN = "began with weights that its code loads or keeps"
 REASONS = {
     SEEN_IMAGENET: "weights pretrained on ImageNet",
     OTHER_DATA: "weights trained on classes that were not recorded",
     FROM_A_FILE: "weights from a file whose classes are not known",
+    NOT_DRAWN: "weights that the model's code loads or keeps",
+    REPEATS_SCORED: "queries that are copies of a task's own examples",
 }
 WEIGHTS_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl")
 NOT_IN_IMAGENET = ("glyphs", "omniglot")
+TWO_SEEDS = (1, 2)
 
 
 def possible_leaks(record: Mapping[str, Any]) -> list[str]:
@@ -56,6 +64,8 @@ def leak_warnings(seen: Seen, setup: Setup, data_fingerprint: str) -> list[str]:
         warnings.append(f"The model's pretrained weights have probably {SEEN_IMAGENET}, which may hold these classes.")
     if "file" in seen.outside:
         warnings.append(f"The model {FROM_A_FILE}, which may have been trained on these classes.")
+    if "code" in seen.outside:
+        warnings.append(f"The model {NOT_DRAWN}, which may have been trained on these classes.")
     if set(seen.unrecorded) - {data_fingerprint}:
         warnings.append(f"These weights were {OTHER_DATA}, whose classes cannot be compared with these.")
     return warnings
@@ -63,7 +73,7 @@ def leak_warnings(seen: Seen, setup: Setup, data_fingerprint: str) -> list[str]:
 
 def seen_in_training(settings: Settings, episodes: EpisodeSource, pretrains: bool) -> Seen:
     """What this run adds to the record of the weights that it starts from."""
-    seen = Seen(outside=_outside(settings.model))
+    seen = Seen(outside=_outside(settings.model) or ("code",) * _brings_weights(settings.model))
     if settings.data.has_classes and (settings.steps or pretrains or settings.model.has("prior_images")):
         seen |= _classes_of(episodes, place_of(settings.data), validates=settings.steps > 0)
     return seen
@@ -113,6 +123,25 @@ def _outside(model: ModelSettings) -> tuple[str, ...]:
     if is_pretrained(model):
         return ("imagenet",)
     return ("file",) * any(text.lower().endswith(WEIGHTS_FILES) for text in _texts(model.args))
+
+
+def _brings_weights(model: ModelSettings) -> bool:
+    """Whether most of a user's module is the same under two seeds, though its code sets no seed of its own."""
+    if model._target_ is None:
+        return False
+    factory, seeds = locate("model._target_", model._target_), []
+
+    def watched(**args: Any) -> Any:
+        module = factory(**args)
+        seeds.append(torch.initial_seed())
+        return module
+
+    first, second = (instantiate(f"model._target_={model._target_}", watched, model.args, seed) for seed in TWO_SEEDS)
+    pairs = zip(first.parameters(), second.parameters(), strict=False)
+    # A constant, as in a fresh batch norm or a zero head, says nothing either way.
+    varied = [(one, other) for one, other in pairs if one.numel() and (one != one.flatten()[0]).any()]
+    same = sum(one.numel() for one, other in varied if torch.equal(one, other))
+    return tuple(seeds) == TWO_SEEDS and 2 * same > sum(one.numel() for one, _ in varied)
 
 
 def _texts(value: Any) -> Iterator[str]:

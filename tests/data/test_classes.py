@@ -11,7 +11,8 @@ from metasplit.data.episodes import ALL, Shape
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.settings import DataSettings
-from tests.helpers import REPOSITORY, SPLITS, store_of
+from metasplit.runs.lineage import possible_leaks
+from tests.helpers import REPOSITORY, SPLITS, store_of, write_split_folders
 
 SHAPE = Shape(2, 6)
 
@@ -78,3 +79,13 @@ def test_classes_that_are_left_out_are_never_scored_and_training_is_unchanged(ti
     assert fewer.fingerprint == whole.fingerprint
     assert fewer.describe()["classes"] == {"train": 5, "val": 4, "test": 3}
     assert whole.without(pictures["val"]).capacity("val")[0].way == 0
+
+
+@pytest.mark.parametrize("split", ["val", "test", ALL])
+def test_no_scored_task_holds_a_picture_and_its_copy(pictures, split):
+    doubled = {part: {name: images.repeat(2, 0) for name, images in own.items()} for part, own in pictures.items()}
+    store = store_of(write_split_folders(Path("doubled"), doubled))
+    now, earlier = (ImageEpisodes(store, DataSettings(legacy=legacy)) for legacy in (False, True))
+    assert [each.capacity(split)[0].per_class for each in (now, earlier)] == [8, 16]
+    assert all(len(task.unique(dim=0)) == len(task) for task in now.draw(split, 0, range(8), SHAPE).inputs)
+    assert [len(possible_leaks({"warnings": each.leaks()})) for each in (now, earlier)] == [0, 1]

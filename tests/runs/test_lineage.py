@@ -1,5 +1,8 @@
 import pytest
+import torch
+from torch import nn
 
+import metasplit
 from metasplit.runs.lineage import possible_leaks
 
 IMAGENET = "The model's pretrained weights have probably seen ImageNet, which holds miniImageNet's test classes."
@@ -25,3 +28,25 @@ def test_an_older_run_on_pretrained_weights_is_marked_though_it_stored_no_warnin
     identity = {"data.name": "folder", "model.name": "timm", "model.args.model_name": "resnet18.a1_in1k"}
     assert possible_leaks({"identity": identity, "warnings": []}) == ["weights pretrained on ImageNet"]
     assert possible_leaks({"identity": identity | {"model.args.model_name": "resnet18"}, "warnings": []}) == []
+
+
+def drawn():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(7))
+
+
+def seeded():
+    torch.manual_seed(0)
+    return drawn()
+
+
+def loaded():
+    module = drawn()
+    module.load_state_dict(torch.load("body.pt"))
+    return module
+
+
+@pytest.mark.parametrize(("factory", "marks"), [("drawn", 0), ("seeded", 0), ("loaded", 1)])
+def test_weights_that_a_module_loads_by_itself_are_marked(tiny, factory, marks):
+    torch.save(drawn().state_dict(), "body.pt")
+    run = metasplit.train(**tiny | {"model._target_": f"{__name__}.{factory}", "steps": 0, "eval.episodes": 2})
+    assert len(possible_leaks(run.results)) == len(possible_leaks(metasplit.evaluate(run))) == marks

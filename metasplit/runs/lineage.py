@@ -11,7 +11,7 @@ import torch
 
 from metasplit.config.settings import Settings
 from metasplit.config.setup import Setup
-from metasplit.data.episodes import EpisodeSource
+from metasplit.data.episodes import ALL, EpisodeSource
 from metasplit.data.image_episodes import REPEATS_SCORED, ImageEpisodes
 from metasplit.data.preparation import find_root
 from metasplit.data.settings import DataSettings
@@ -23,7 +23,7 @@ from metasplit.models.pretrained import SEEN_IMAGENET, is_pretrained
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
-from metasplit.runs.seen_classes import Seen, recorded
+from metasplit.runs.seen_classes import Seen, recorded, share_a_name
 from metasplit.schema import merge
 
 OTHER_DATA = "trained on other data or other splits"  # every release has put these words in its warning
@@ -34,10 +34,11 @@ REASONS = {
     OTHER_DATA: "weights trained on classes that were not recorded",
     FROM_A_FILE: "weights from a file whose classes are not known",
     NOT_DRAWN: "weights that the model's code loads or keeps",
-    REPEATS_SCORED: "queries that are copies of a task's own examples",
+    REPEATS_SCORED: "weights adapted to copies of their queries",
 }
 WEIGHTS_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl")
 NOT_IN_IMAGENET = ("glyphs", "omniglot")
+CUT_FROM_IMAGENET = {"mini-imagenet", "tiered-imagenet"}
 TWO_SEEDS = (1, 2)
 
 
@@ -96,10 +97,13 @@ def seen_by(checkpoint: Checkpoint, folder: RunFolder, cache: str) -> Seen:
     return seen
 
 
-def beside(seen: Seen, episodes: EpisodeSource, data: DataSettings) -> Seen:
+def beside(seen: Seen, episodes: EpisodeSource, data: DataSettings, trained_on: str) -> Seen:
     """The record, for comparing with this data. It may be the very data whose classes were not recorded."""
     if not episodes.classes("train"):  # nothing tells whether Tasksets hold a recorded class
         return seen | Seen(unrecorded=("that which has names",) * bool(seen.trained))
+    is_sibling = seen.trained and {data.name, trained_on} == CUT_FROM_IMAGENET
+    if is_sibling and not share_a_name(seen.trained, episodes.classes(ALL), place_of(data)):
+        return seen | Seen(unrecorded=(trained_on,))  # the two do share classes, so these copies name them otherwise
     if episodes.fingerprint not in seen.unrecorded:
         return seen
     others = tuple(one for one in seen.unrecorded if one != episodes.fingerprint)

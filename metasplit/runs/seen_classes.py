@@ -5,6 +5,7 @@ It holds digests alone, so it gives away neither a picture nor a list of names.
 
 import base64
 import hashlib
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metasplit.data.class_names import WORDNET_ID
 from metasplit.data.episodes import DataClass
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_json
@@ -101,6 +103,10 @@ def among(seen: Sequence[SeenClass], classes: Sequence[DataClass], place: str) -
         return [one.name for one, found in zip(classes, pool.map(is_seen, classes), strict=True) if found]
 
 
+def share_a_name(seen: Sequence[SeenClass], classes: Sequence[DataClass], place: str) -> bool:
+    return not {one.name for one in seen}.isdisjoint(_name_digest(one, place) for one in classes)
+
+
 def _enough(size: Any) -> np.ndarray:
     """One picture in common is a stray copy, unless there is no other."""
     return np.maximum(SAME_CLASS * size, np.minimum(2, size))
@@ -122,7 +128,9 @@ def _pictures(one: SeenClass) -> np.ndarray:
 
 def _name_digest(one: DataClass, place: str) -> str:
     name = unicodedata.normalize("NFC", one.name).casefold().replace("_", " ").replace("-", " ")
-    return hashlib.sha256(ascii((name, "" if one.is_named else place)).encode()).hexdigest()[:16]
+    if ids := re.findall(rf"\b{WORDNET_ID.pattern}\b", name):  # as in Stanford Dogs' n02091831-Saluki
+        name = ids[-1]
+    return hashlib.sha256(ascii((name, "" if ids or one.is_named else place)).encode()).hexdigest()[:16]
 
 
 def _checked(stored: Mapping[str, Any]) -> SeenClass:

@@ -122,7 +122,7 @@ def _evaluate(
                 f"The data at {data.root} is not what {run.folder.path} was trained on. Set data.root to that "
                 f"data{or_other * (not seen.unrecorded)}."
             )
-        seen = beside(seen, episodes, data)
+        seen = beside(seen, episodes, data, run.checkpoint.settings.data.name)
         left_out = classes_to_leave_out(seen, all_settings[0], episodes, [split])
         # Another copy of a benchmark may have only numbers for names, and its pixels may be rounded otherwise.
         is_own_benchmark = data.name in STANDARDS and data.name == run.checkpoint.settings.data.name

@@ -57,7 +57,9 @@ def starting_checkpoint(setup: Setup) -> Checkpoint | None:
 
 def origin_of(setup: Setup, episodes: EpisodeSource, start: Checkpoint | None, pretrains: bool) -> Origin:
     settings = setup.settings
-    inherited = beside(start.seen, episodes, settings.data) if start and start.seen else Seen()
+    inherited = (
+        beside(start.seen, episodes, settings.data, start.settings.data.name) if start and start.seen else Seen()
+    )
     seen = inherited | seen_in_training(settings, episodes, pretrains)
     left_out = classes_to_leave_out(seen, settings, episodes, ["val", "test"] if settings.eval.test else ["val"])
     if isinstance(start, Resumable):

@@ -189,7 +189,7 @@ def short_rows():
             *(f"{run['lam']:g}", changes(run), run["identity"]["inner.steps"]),
             *(figure(run["val"]), run["val"]["episodes"]),
             *(diagnostic(run, name, ".2f") for name in ("stationarity", "solver_residual")),
-            *(diagnostic(run, name, ".4f") for name in ("backbone_moved", "head_moved")),
+            *(diagnostic(run, name, ".1e") for name in ("backbone_moved", "head_moved")),
         )
         for run in sorted(read("short/*/results.json"), key=place)
     ]

@@ -44,6 +44,8 @@ class DataClass(NamedTuple):
 
 class EpisodeSource(ABC):
     fingerprint: str
+    leaves_out_copies = False
+    """Whether validation and tests pass over pictures that the data holds more than once."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")

@@ -36,7 +36,8 @@ class ImageEpisodes(EpisodeSource):
         self._meaningful = meaningful_names(self._names[ALL].tolist())
         self._seed_offsets: dict[str, int] = {}  # of the splits that lost classes
         # A query that is a copy of an example would be right for nothing. Earlier runs keep their episodes.
-        self._drops_repeats = self._are_many(store.manifest["repeats"]) and not settings.legacy
+        copies = store.manifest["repeats"], len(store.manifest["duplicates"])
+        self.leaves_out_copies = any(map(self._are_many, copies)) and not settings.legacy
         self._distinct: dict[range, np.ndarray] = {}
 
     def move_to(self, device: torch.device) -> None:
@@ -98,10 +99,14 @@ class ImageEpisodes(EpisodeSource):
     def leaks(self) -> list[str]:
         warnings, manifest = list(self.store.warnings), self.store.manifest
         if self._are_many(count := len(manifest["duplicates"])):
-            warnings.append(f"{count} images are in more than one split, which raises the scores. Remove the copies.")
+            dropped, kept = (
+                ". Those of training classes are left out of the scores",
+                ", which raises the scores. Remove the copies",
+            )
+            warnings.append(f"{count} images are in more than one split{dropped if self.leaves_out_copies else kept}.")
         if self._are_many(count := manifest["repeats"]):
             dropped, kept = "repeat another of their class, and are left out", f"{REPEATS_SCORED}. Remove the copies"
-            warnings.append(f"{count} images of val and test {dropped if self._drops_repeats else kept}.")
+            warnings.append(f"{count} images of val and test {dropped if self.leaves_out_copies else kept}.")
         return warnings
 
     def _are_many(self, copies: int) -> bool:
@@ -110,11 +115,18 @@ class ImageEpisodes(EpisodeSource):
     def _rows(self, split: str, index: int) -> np.ndarray:
         """Those that episodes draw from, for one class of the split."""
         start, size = int(self._starts[split][index]), int(self._sizes[split][index])
-        if split == "train" or not self._drops_repeats:
+        if split == "train" or not self.leaves_out_copies:
             return np.arange(start, start + size)
         if (own := range(start, start + size)) not in self._distinct:
-            self._distinct[own] = np.array(list(dict(zip(self.store.digests(own), own, strict=True)).values()))
+            rows = dict(zip(self.store.digests(own), own, strict=True))
+            new = [row for digest, row in rows.items() if digest not in self._training_digests]
+            # With more, it is a training class under another name, which the weights' own record deals with.
+            self._distinct[own] = np.array(new if len(rows) - len(new) < max(2, size / 10) else list(rows.values()))
         return self._distinct[own]
+
+    @functools.cached_property
+    def _training_digests(self) -> set[bytes]:
+        return set(self.store.digests(range(self.training_images()))) if self.store.manifest["duplicates"] else set()
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
         seed += self._seed_offsets.get(split, 0)

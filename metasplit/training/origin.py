@@ -63,11 +63,11 @@ def origin_of(setup: Setup, episodes: EpisodeSource, start: Checkpoint | None, p
     seen = inherited | seen_in_training(settings, episodes, pretrains)
     left_out = classes_to_leave_out(seen, settings, episodes, ["val", "test"] if settings.eval.test else ["val"])
     if isinstance(start, Resumable):
-        identity, probes, start = _extension(setup, episodes.fingerprint, start, left_out)
+        identity, probes, start = _extension(setup, episodes, start, left_out)
     else:
         start = start and what_applies(start, setup, episodes.fingerprint)
         init_from = start.fingerprint if start else None
-        identity = identity_of(settings, setup.plan, episodes.fingerprint, init_from, None, left_out)
+        identity = _identity(setup, episodes, init_from, None, left_out)
         if start:
             warn_of_changes(start, RunFolder(str(settings.init_from)), setup, identity)
         identity, probes = with_behaviour(identity, setup)
@@ -88,20 +88,28 @@ def find_twin(identity: Identity, folder: RunFolder, precision: str) -> tuple[Ru
     return max(usable, key=lambda twin: (twin[1].step, twin[1].progress.is_validated), default=None)
 
 
+def _identity(
+    setup: Setup, episodes: EpisodeSource, init_from: str | None, extended_from: str | None, left_out: LeftOut
+) -> Identity:
+    entries = identity_of(setup.settings, setup.plan, episodes.fingerprint, init_from, extended_from, left_out).entries
+    return Identity(entries | ({"eval.copies_left_out": True} if episodes.leaves_out_copies else {}))
+
+
 def _extension(
-    setup: Setup, fingerprint: str, last: Resumable, left_out: LeftOut
+    setup: Setup, episodes: EpisodeSource, last: Resumable, left_out: LeftOut
 ) -> tuple[Identity, Probes, Resumable]:
     settings, folder = setup.settings, RunFolder(str(setup.settings.extend))
     record = folder.record()
     earlier, probes = record["identity"], stored_probes(record)
     start, lineage = continuation(settings, last, earlier.get("extended_from"))
-    identity = identity_of(settings, setup.plan, fingerprint, earlier["init_from"], lineage, left_out)
+    identity = _identity(setup, episodes, earlier["init_from"], lineage, left_out)
     before, now = before_the_test(earlier), before_the_test(identity.entries)
     differing = {key for key in before | now if before.get(key) != now.get(key) and not re.fullmatch(MAY_DIFFER, key)}
     if changed := sorted(differing.union(changed_code(settings, record, setup.hardware.device))):
         is_safe = "data.fingerprint" not in changed or not (last.seen and last.seen.unrecorded)
+        named = ", ".join(dict.fromkeys("choice of classes" if key.startswith("left_out") else key for key in changed))
         raise MetasplitError(
-            f"extend={folder.path} was trained with other data or code: its {', '.join(changed)} has changed. "
+            f"extend={folder.path} was trained with other data or code: its {named} has changed. "
             f"Restore that, or {'use init_from to start from its weights' if is_safe else 'train afresh'}."
         )
     if probes and all(map(is_verified, probes.values())):  # it began with the initial weights that those describe

@@ -46,11 +46,12 @@ class Run:
 
 def train(*, episodes: TasksetEpisodes | None = None, **settings: Any) -> Run:
     """Trains, resumes or finds the run with these settings. `episodes` replaces the data set's own."""
-    if episodes is not None and settings.get("extend") is None:  # the starter set's short test is not meant for them
-        settings = {"eval.episodes": EvalSettings().episodes} | settings
+    if episodes is not None and settings.get("extend") is None:
+        # Tasksets fix their own way, and the starter set's short test is not meant for them.
+        settings = {"recipe": "short", "eval.episodes": EvalSettings().episodes} | settings
     composed = compose(settings) if settings.get("extend") is None else extended_settings(settings)
     if episodes is not None:
-        composed = replace(composed, data=episodes.data_settings())
+        composed = replace(composed, data=episodes.data_settings(), most_epochs=None)
     return Run(run_training(composed, episodes))
 
 

@@ -61,6 +61,8 @@ def quick(tmp_path_factory):
         "eval.episodes=2",
         "eval.val_episodes=1",
         "eval.val_batches=1",
+        "eval.test_queries=1",
+        "eval.inner_steps=1",
     )
 
 

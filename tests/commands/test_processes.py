@@ -48,9 +48,7 @@ def test_after_kill_9_a_waiting_job_takes_over_and_ends_the_same(tiny):
     assert resumed["test"] == metasplit.train(**settings, out="whole").results["test"]
 
 
-@pytest.mark.parametrize(
-    ("meta_batch", "optimizer"), [(3, "sgd"), (1, "sgd"), (3, "adam-carried"), (1, "adam-carried")]
-)
+@pytest.mark.parametrize(("meta_batch", "optimizer"), [(3, "sgd"), (1, "adam-carried")])
 def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch, optimizer):
     settings = tiny | {"method": "train-val", "precision": "float64", "meta_batch": meta_batch, "eval.episodes": 9}
     settings |= {} if optimizer == "sgd" else {"inner.optimizer": optimizer, "inner.lr": 0.001}

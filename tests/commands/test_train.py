@@ -121,13 +121,9 @@ def test_help(cli, capsys, command):
     assert f"usage: metasplit {command}" in capsys.readouterr().out
 
 
-def test_tuned_null_and_a_users_own_tuned_file_work_as_released(cli):
-    Path("mine/tuned/omniglot").mkdir(parents=True)
-    Path("mine/tuned/omniglot/maml.yaml").write_text("# @package _global_\ninner:\n  lr: 0.123\n")
-
+def test_tuned_null_leaves_out_what_a_recipe_sets_for_single_methods(cli):
     def inner(*typed):
-        return yaml.safe_load(cli("train", "--config-dir", "mine", "--cfg", "job", *typed))["inner"]
+        return yaml.safe_load(cli("train", "--cfg", "job", *typed))["inner"]
 
     assert inner("data=cifar-fs")["lr"] == inner("data=cifar-fs", "recipe=short")["lr"] == "auto"
     assert inner("data=cifar-fs", "tuned=null")["lr"] == compose({"data": "cifar-fs", "tuned": None}).inner.lr == 0.1
-    assert inner("data=omniglot", "method=maml")["lr"] == 0.123

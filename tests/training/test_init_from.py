@@ -36,8 +36,9 @@ def test_a_card_marks_the_scores_that_evaluate_warned_of(tiny, cli, pictures):
     metasplit.evaluate(run, data={"name": "folder", "root": leaky})
     cli("export", f"run={run.path}", "output=exported")
     page = Path("exported/README.md").read_text(encoding="utf-8")
-    (marked,) = (line for line in page.splitlines() if "**warning" in line)
-    assert "data.fingerprint" in marked and "**warning 1** **warning 2**" in marked
+    marked = [line for line in page.splitlines() if "**warning" in line]
+    assert len(marked) == 2  # the inductive score and the transductive one
+    assert all("data.fingerprint" in line and "**warning 1** **warning 2**" in line for line in marked)
     assert "Warning 1: 8 images are in more than one split" in page and "Warning 2: These weights have seen 1" in page
 
 

@@ -28,14 +28,14 @@ def tiled_library(filters: int, channels: int) -> ctypes.CDLL | None:
 def build(filters: int, channels: int, real: str, convolutions: tuple[str, ...] = EXACT) -> ctypes.CDLL:
     """Nothing is kept on disk, so a home folder shared by unlike cluster nodes never holds the wrong build."""
     compiler = os.environ.get("CC", "cc")
-    flags = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+    flags = ["-O2", "-ftree-vectorize", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-Wfatal-errors"]
     defines = [f"-DREAL={real}", f"-DFILTERS={filters}", f"-DCHANNELS={channels}"]
-    sources = [Path(__file__).parent / name for name in SHARED + convolutions]
+    sources = as_one_file(convolutions + SHARED)
     # Some disks keep a file for as long as it is loaded.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         library = Path(folder, "kernels.so")
         try:
-            command = [*shlex.split(compiler), *flags, *defines, *map(str, sources), "-lm", "-o", str(library)]
+            command = [*shlex.split(compiler), *flags, *defines, *sources, "-lm", "-o", str(library)]
             subprocess.run(command, check=True, capture_output=True)
         except (OSError, ValueError, subprocess.CalledProcessError) as error:
             raise MetasplitError(
@@ -49,3 +49,9 @@ def build(filters: int, channels: int, real: str, convolutions: tuple[str, ...] 
                 f"They were built, but cannot be loaded from {Path(folder).parent} ({cause}). If that is mounted "
                 "noexec, set TMPDIR to a folder that allows programs."
             ) from error
+
+
+def as_one_file(names: tuple[str, ...]) -> list[str]:
+    """The compiler's arguments. Reading the header of the intrinsics takes as long as compiling a file."""
+    *others, last = (str(Path(__file__).parent / name) for name in names)
+    return [*(word for other in others for word in ("-include", other)), last]

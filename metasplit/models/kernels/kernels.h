@@ -3,6 +3,7 @@
 #include "simd.h"
 
 enum { TAPS = 9 * CHANNELS + 1, PATCH = (TAPS + 15) / 16 * 16 };
+enum { RUN = 3 * CHANNELS }; /* the part of a patch that lies in one row */
 enum { DEAD = 4 }; /* the choice of a window whose ReLU is off */
 typedef struct Scratch Scratch;
 

@@ -2,8 +2,6 @@
 #pragma once
 #include "kernels.h"
 
-enum { RUN = 3 * CHANNELS }; /* the part of a patch that lies in one row */
-
 /* `count` rows of an image from row `top`, with a border of zeros. The caller zeroes the buffer once. */
 static void pad_rows(const real *image, int height, int width, int top, int count, real *rows) {
     FOR(i, count) {

@@ -5,7 +5,7 @@
  */
 #include "tiles.h"
 
-enum { RUN = 3 * CHANNELS, BYTE = 255 };
+enum { BYTE = 255 };
 
 /* `count` values as bytes, and then zeros up to a multiple of 32. */
 INLINE void narrow_pixels(const real *from, narrow *to, int count) {

@@ -21,6 +21,3 @@ hydra:
   sweep:
     dir: ${outside:${out},${data.root}}/.sweeps/${now:%Y-%m-%d_%H-%M-%S}
     subdir: .
-  help:
-    header: "usage: metasplit train [-m] [key=value ...]"
-    footer: "With -m, a list such as seed=0,1,2 is a sweep."

@@ -1,18 +1,35 @@
 import logging
+import os
+import shlex
 import sys
 
 import pytest
 import torch
 
 from metasplit.commands.main import main
-from tests.helpers import make_pictures, write_split_folders
+from tests.helpers import ENVIRONMENT, make_pictures, write_split_folders
 
 torch.set_num_threads(1)  # tensors this small only lose by threads; the tests of workers ask for them
+
+REMEMBERING_COMPILER = """
+for output; do :; done
+kept='{folder}'/$(echo "$@" | sed 's/ -o .*//' | cksum | tr ' ' -)
+if [ -f "$kept" ]; then exec cp "$kept" "$output"; fi
+{compiler} "$@" && cp "$output" "$kept.$$" && mv "$kept.$$" "$kept"
+"""
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembering_compiler(tmp_path_factory):
+    """Each process builds the C kernels for itself, which dozens of tests' subprocesses need not repeat."""
+    folder = tmp_path_factory.mktemp("compiler")
+    (folder / "cc").write_text(REMEMBERING_COMPILER.format(compiler=os.environ.get("CC", "cc"), folder=folder))
+    ENVIRONMENT["CC"] = shlex.join(["sh", str(folder / "cc")])
 
 
 @pytest.fixture(autouse=True)

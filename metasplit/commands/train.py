@@ -31,7 +31,7 @@ from metasplit.commands.output import show_progress_messages
 from metasplit.commands.search import record_trial, search_callbacks
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, one_training_at_a_time, parallel_jobs
 from metasplit.config.automatic import settings_from
-from metasplit.config.composition import CONFIGS, GROUPS
+from metasplit.config.composition import CONFIGS, GROUPS, options, recipes
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
@@ -43,12 +43,17 @@ from metasplit.training.extension import CHOICES, extended_settings
 from metasplit.training.forecast import SHORT_TASKS
 from metasplit.training.trainer import run_training
 
+HELP = {"-h", "--help"}
+
 logger = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
     register()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
+    if asks_for_help := bool(HELP & set(arguments)):  # Hydra's own takes seconds to list its groups
+        print(_usage())
+        arguments = [*(word for word in arguments if word not in HELP), "--cfg", "job"]
     sys.argv = [sys.argv[0], *quote_paths(arguments)]
     try:
         refuse_what_hydra_trips_on(sys.argv[1:])
@@ -62,6 +67,18 @@ def main(arguments: Sequence[str]) -> None:
         if "No trials are completed" not in str(error):  # Optuna's words
             raise
         raise MetasplitError("Every trial of the search failed, for the causes above.") from None
+    if asks_for_help:
+        sys.exit(0)
+
+
+def _usage() -> str:
+    groups = {group: options(group) or list(recipes()) for group in (*GROUPS, "recipe", "experiment", "column", "arm")}
+    listed = "".join(f"{group}: {', '.join(names)}\n" for group, names in groups.items())
+    return (
+        "usage: metasplit train [-m] [key=value ...]\n\nWith -m, a list such as seed=0,1,2 is a sweep.\n"
+        f"--hydra-help lists Hydra's flags. These keys choose files of settings:\n\n{listed}\n"
+        "Any of the settings can be given as key=value:\n"
+    )
 
 
 def register() -> None:

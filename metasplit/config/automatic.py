@@ -16,6 +16,8 @@ FOLLOWERS = ("inner.lr", "inner.steps", "cg.steps", "eval.inner_steps")
 """The keys that may be `auto`."""
 RATE = 7.2
 """Over features of length r, a zero head's loss has a curvature near r²/(RATE · way), whose inverse is the rate."""
+BACKBONE_CURVATURE = 2000
+"""What the solver meets besides, at any way. Without it, 20-way tasks at λ = 50 left a residual of 0.36."""
 MOST_STEPS = 40
 EPOCHS, FEWEST_STEPS, VALIDATIONS = 50.0, 100, 4  # recipe=paper passes 50 times over miniImageNet
 
@@ -38,7 +40,8 @@ def inner_loop_for(lam: float, feature_length: float, train_way: int) -> dict[st
     """What the `FOLLOWERS` come to. The steps grow with the root of the inner problem's condition number."""
     rate = float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
     root = math.sqrt(1 + 1 / max(rate * lam, 1e-9))
-    steps, solver_steps = (min(math.ceil(root) + extra, MOST_STEPS) for extra in (1, 0))
+    steps = min(math.ceil(root) + 1, MOST_STEPS)
+    solver_steps = min(math.ceil(max(root, math.sqrt(BACKBONE_CURVATURE / max(lam, 1e-9)))), MOST_STEPS)
     return dict(zip(FOLLOWERS, (rate, steps, solver_steps, max(10, steps)), strict=True))
 
 

@@ -1,5 +1,6 @@
 """Builds settings from the files in `configs/` as the command line does, but without Hydra."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -79,6 +80,7 @@ def options(group: str) -> list[str]:
     return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
 
 
+@functools.cache
 def recipes() -> dict[str, list[Case]]:
     """The file's, and the default, which takes each data set's cases from one of those."""
     named = yaml.safe_load((CONFIGS / "recipes.yaml").read_text(encoding="utf-8"))
@@ -127,6 +129,7 @@ def _cases(recipe: Any, tuned: Any) -> list[Case]:
     return [case for case in known.get(recipe, []) if tuned or "method" not in case]
 
 
+@functools.cache
 def _read(group: str, name: str) -> dict[str, Any]:
     if name not in options(group):
         raise MetasplitError(f"There is no {group}={name}. Choose from {', '.join(options(group))}.")

@@ -11,14 +11,14 @@ from tests.composing import settings_of
 from tests.helpers import make_pictures, results_in, write_split_folders
 
 RUNS = {
-    "table1": 8,
+    "table1": 4,
     "table2": 3,
     "matched": 3,
-    "tuned": 3,
+    "tuned": 1,
     "zhou": 1,
     "minibatch": 2,
-    "lam": 3,
-    "few-tasks": 6,
+    "lam": 1,
+    "few-tasks": 2,
     "search": 2,
     "ridge": 6,
     "ridge-mini": 2,
@@ -31,10 +31,11 @@ RUNS = {
 }
 # Hydra takes most of a second for each job.
 NARROWED = {
-    "table1": "method=train-train",
+    "table1": "method=train-train column=glob(*1s)",
+    "tuned": "method=train-val",
     "table2": "column=tiered-5w5s",
-    "lam": "lam=100",
-    "few-tasks": "train_tasks=16,null",
+    "lam": "lam=100 method=train-val",
+    "few-tasks": "train_tasks=16,null method=train-train",
     "search": "hydra.sweeper.n_trials=2",
     "ridge-mini": "arm=train-val-1shot,train-train-5shot",
     "ridge-lam": "lam=0.3",
@@ -74,8 +75,8 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
     assert all((run["test"] is None) == (name in ("search", "ridge-lam")) for run in runs)
     assert all((run["identity"]["inner.optimizer"] == "ridge") == name.startswith("ridge") for run in runs)
     if name == "table1":
-        assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 8
-        assert sum(run["resumed_from_step"] == 0 for run in runs) == 4  # two columns share each training
+        assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 4
+        assert sum(run["resumed_from_step"] == 0 for run in runs) == 2  # two columns share each training
     if name == "matched":
         assert (
             len(

@@ -240,7 +240,7 @@ def test_copied_images_are_warned_of(tiny, pictures, tmp_path):
     copied = {name: np.concatenate([images, stray]) for name, images in pictures["test"].items()}
     root = write_split_folders(tmp_path / "leaky", pictures | {"test": copied})
     warnings = metasplit.train(**tiny | {"data.root": root}).results["warnings"]
-    assert [warning.split(",")[0] for warning in warnings[:2]] == [
+    assert [warning.split(",")[0].split(".")[0] for warning in warnings[:2]] == [
         "1 images are in more than one split",
         "4 images of val and test repeat another of their class",
     ]

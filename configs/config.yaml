@@ -3,9 +3,10 @@ defaults:
   - schema
   - model: conv4
   - data: glyphs
+  - encoder: none
   - method: train-train
   - recipe: auto  # see recipes.yaml
-  - optional cases: ${recipe}  # what it sets for this data set and this method
+  - optional cases: ${recipe}_${encoder}  # what it sets for this data set and this method
   - experiment: null
   - column: null
   - arm: null

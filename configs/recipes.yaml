@@ -4,7 +4,7 @@
 # The default: one of the recipes below, by the data set.
 auto:
   paper: [mini-imagenet, tiered-imagenet, cifar-fs, folder, omniglot]
-  short: [glyphs]
+  short: [glyphs, arrays]
 
 # recipe=paper's settings for the methods with a penalty, but for at most 4,000 tasks of the test's way. The other
 # methods take the rates in their data set's file. All values are ours, from validation classes.
@@ -54,6 +54,36 @@ short:
     set:
       data: {rotations: false}
       pretrain: {lr: 0.02, batch: 32, cosine_scale: 16.0, augment: null}
+  # Vectors, also those of an encoder. Every recipe has these cases.
+  - &vectors
+    data: [arrays]
+    set:
+      steps: 300
+      meta_batch: 8
+      train_queries: 5
+      outer: {lr: 0.0003, learn_head: false}
+      model: {feature_length: 10.0}
+      inner: {steps: 3, lr: 0.3}
+      eval: {every: 50, val_episodes: 300, test_queries: 15, val_batches: 15}
+      checkpoint_every: 1000
+      log_every: 25
+  - &exact_head
+    data: [arrays]
+    method: [train-train, train-val, train-train-implicit, cross-val, baseline]
+    set:
+      model: {feature_length: 1.0}
+      inner: {optimizer: ridge}
+      lam: 0.03
+  # The vectors as they are.
+  - &no_training
+    data: [arrays]
+    method: [baseline]
+    set: {steps: 0, pretrain: {epochs: 0}}
+  # Their own scales suit these lengths.
+  - &solved_heads
+    data: [arrays]
+    method: [protonet, r2d2]
+    set: {model: {feature_length: 3.0}}
 
 # Bai et al.'s network and protocol, from scratch. Theirs: Conv-4 with 32 filters, shot + 1 images of each class, the
 # even split, a higher training way, full-batch inner steps on all weights, and transductive batch norm. They give no
@@ -78,6 +108,10 @@ paper:
   - *anil
   - *omniglot_meta_sgd
   - *omniglot_baseline
+  - *vectors
+  - *exact_head
+  - *no_training
+  - *solved_heads
 
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
 fast:
@@ -104,3 +138,7 @@ fast:
   - data: *images
     method: [baseline]
     set: {steps: 0}
+  - *vectors
+  - *exact_head
+  - *no_training
+  - *solved_heads

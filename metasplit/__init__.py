@@ -5,8 +5,20 @@ These names are the public interface, with those in `__all__` of `metasplit.meta
 """
 
 from metasplit.api import Run, evaluate, load_run, predict, report, train
+from metasplit.data.sampled_episodes import Episodes
 from metasplit.errors import MetasplitError
 from metasplit.scoring.prediction import Prediction
 from metasplit.training.meta_learner import MetaLearner
 
-__all__ = ["MetaLearner", "MetasplitError", "Prediction", "Run", "evaluate", "load_run", "predict", "report", "train"]
+__all__ = [
+    "Episodes",
+    "MetaLearner",
+    "MetasplitError",
+    "Prediction",
+    "Run",
+    "evaluate",
+    "load_run",
+    "predict",
+    "report",
+    "train",
+]

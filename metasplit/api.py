@@ -1,5 +1,6 @@
 """The Python interface. Settings are those of the command line, as keywords: nested, or dotted through `**{...}`."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from metasplit.config.composition import compose
-from metasplit.config.settings import EvalSettings
-from metasplit.learn2learn import TasksetEpisodes
+from metasplit.config.composition import compose, nested, sweep
+from metasplit.config.defining_source import source_digest
+from metasplit.config.settings import Settings
+from metasplit.data.episodes import GivenEpisodes
+from metasplit.data.sampled_episodes import Episodes, SampledEpisodes
+from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
 from metasplit.runs.folder import RunFolder
+from metasplit.schema import merge
 from metasplit.scoring.adaptation import adapted_module
 from metasplit.scoring.prediction import Prediction, classify
 from metasplit.scoring.rescoring import rescore
@@ -44,15 +49,18 @@ class Run:
         return str(self.path)
 
 
-def train(*, episodes: TasksetEpisodes | None = None, **settings: Any) -> Run:
-    """Trains, resumes or finds the run with these settings. `episodes` replaces the data set's own."""
-    if episodes is not None and settings.get("extend") is None:
-        # Tasksets fix their own way, and the starter set's short test is not meant for them.
-        settings = {"recipe": "short", "eval.episodes": EvalSettings().episodes} | settings
-    composed = compose(settings) if settings.get("extend") is None else extended_settings(settings)
-    if episodes is not None:
-        composed = replace(composed, data=episodes.data_settings(), most_epochs=None)
-    return Run(run_training(composed, episodes))
+def train(*, episodes: Episodes | GivenEpisodes | None = None, **settings: Any) -> Any:
+    """Trains, resumes or finds the `Run` with these settings. `episodes` replaces the data set's own.
+
+    An `experiment` gives a list of runs, unless the settings fix every key that it sweeps over.
+    """
+    source = _source_of(episodes)
+    if settings.get("extend") is not None:
+        return _train(extended_settings(settings), source)
+    settings = merge(nested(source.defaults()), nested(settings)) if source else settings
+    if (runs := sweep(settings)) is None:
+        return _train(compose(settings), source)
+    return [_train(one, source) for one in list(map(compose, runs))]
 
 
 def load_run(path: str | Path, *, unfinished: bool = False) -> Run:
@@ -66,7 +74,7 @@ def evaluate(
     run: Run | str | Path,
     *,
     split: str = "test",
-    episodes: TasksetEpisodes | None = None,
+    episodes: Episodes | GivenEpisodes | None = None,
     output: str | Path | None = None,
     **settings: Any,
 ) -> Any:
@@ -74,7 +82,8 @@ def evaluate(
 
     A folder of runs, or a list for `way` or `shot`, gives a list of such dicts.
     """
-    return rescore(user_path("run", run), split, settings, episodes, user_path("output", output) if output else None)
+    file = user_path("output", output) if output else None
+    return rescore(user_path("run", run), split, settings, _source_of(episodes), file)
 
 
 def predict(run: Run | str | Path, support: str | Path, query: str | Path, **settings: Any) -> list[Prediction]:
@@ -94,3 +103,19 @@ def report(
     if output is not None:
         made.write(user_path("output", output))
     return made
+
+
+def _train(settings: Settings, episodes: GivenEpisodes | None) -> Run:
+    if episodes is not None:
+        settings = replace(settings, data=episodes.data_settings(), most_epochs=None)
+    return Run(run_training(settings, episodes))
+
+
+def _source_of(episodes: Episodes | GivenEpisodes | None) -> GivenEpisodes | None:
+    if episodes is None or isinstance(episodes, GivenEpisodes):
+        return episodes
+    if not callable(episodes):
+        raise MetasplitError(
+            f"episodes is a {type(episodes).__name__}. Give a function of (split, rng, way, count), or TasksetEpisodes."
+        )
+    return SampledEpisodes(episodes, source_digest(episodes if inspect.isroutine(episodes) else type(episodes)))

@@ -1,11 +1,8 @@
 """Bridges to learn2learn, in both directions. The package itself is imported only by `meta_dataset`."""
 
-import contextlib
 import hashlib
 import itertools
-import random
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +11,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from metasplit.config.composition import compose
-from metasplit.data.episodes import Batch, EpisodeSource, Shape, episode_generator, round_robin_labels
+from metasplit.config.settings import EvalSettings
+from metasplit.data.episodes import (
+    Batch,
+    GivenEpisodes,
+    Shape,
+    episode_generator,
+    global_generators_from,
+    round_robin_labels,
+)
 from metasplit.data.preparation import open_store
 from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS, Store, refuse_shared_classes
@@ -26,7 +31,7 @@ __all__ = ["TasksetEpisodes", "meta_dataset"]
 PROBED_TASKS = 50
 
 
-class TasksetEpisodes(EpisodeSource):
+class TasksetEpisodes(GivenEpisodes):
     """Episodes from three `Taskset`s of square images, for `train(episodes=...)`.
 
     `white` is the value of a white pixel in them: learn2learn gives 255 for miniImageNet and 1 for the others.
@@ -35,7 +40,6 @@ class TasksetEpisodes(EpisodeSource):
     def __init__(self, train: Any, val: Any, test: Any, *, white: float = 1.0) -> None:
         super().__init__()
         self._tasksets, self._white = dict(zip(SPLITS, (train, val, test), strict=True)), white
-        self._lock = threading.Lock()
         self._refuse_leaks()
         digest, self._capacity = hashlib.sha256(repr(float(white)).encode()), {}
         for split in SPLITS:
@@ -52,7 +56,11 @@ class TasksetEpisodes(EpisodeSource):
 
     def data_settings(self) -> DataSettings:
         channels, size, _ = self._image_shape
-        return build(DataSettings, {"name": "taskset", "size": size, "channels": channels}, "data.")
+        return build(DataSettings, {"name": "taskset", "size": size, "channels": channels})
+
+    def defaults(self) -> dict[str, Any]:
+        """Tasksets fix their own way, and the starter set's short test is not meant for them."""
+        return {"recipe": "short", "eval.episodes": EvalSettings().episodes}
 
     def capacity(self, split: str) -> tuple[Shape, str]:
         return self._capacity[split], "in a task of the Taskset"
@@ -66,7 +74,7 @@ class TasksetEpisodes(EpisodeSource):
     def _sample(self, split: str, seed: int, index: int) -> list[Tensor]:
         """The images of each class, with the classes in random order."""
         rng, taskset = episode_generator(split, seed, index), self._tasksets[split]
-        with self._seeded(rng):
+        with global_generators_from(rng):
             images, labels = taskset.get_task(taskset.sample_task_description())
         if images.ndim != 4 or images.shape[2] != images.shape[3]:
             raise MetasplitError(
@@ -75,27 +83,12 @@ class TasksetEpisodes(EpisodeSource):
         images, labels = images.cpu().float(), labels.cpu()
         return [images[labels == label] for label in rng.permutation(labels.unique().numpy()).tolist()]
 
-    @contextlib.contextmanager
-    def _seeded(self, rng: np.random.Generator) -> Iterator[None]:
-        """learn2learn and image transforms draw from the global generators."""
-        seed = int(rng.integers(2**32))
-        with self._lock, torch.random.fork_rng(devices=[]):
-            python_state, numpy_state = random.getstate(), np.random.get_state()
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            try:
-                yield
-            finally:
-                random.setstate(python_state)
-                np.random.set_state(numpy_state)
-
     def _refuse_leaks(self) -> None:
         """Labels can be compared only between Tasksets that sample from one data set, as those of its Omniglot do."""
         sources, labels = {}, {}
         for split, taskset in self._tasksets.items():
             sampled = getattr(taskset.task_transforms[0], "dataset", taskset.dataset)
-            with self._seeded(episode_generator(split, 0, 0)):
+            with global_generators_from(episode_generator(split, 0, 0)):
                 tasks = [[item.index for item in taskset.sample_task_description()] for _ in range(PROBED_TASKS)]
             if any(len(set(rows)) < len(rows) for rows in tasks):
                 raise MetasplitError(

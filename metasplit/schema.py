@@ -1,6 +1,5 @@
-"""Checks settings against their dataclass annotations, with messages that name the key."""
+"""Declares settings as dataclasses, and has pydantic check values against them."""
 
-import contextlib
 import dataclasses
 import difflib
 import enum
@@ -10,41 +9,73 @@ import math
 import operator
 import os
 import reprlib
-import sys
-import types
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+
+from annotated_types import Ge, GroupedMetadata, Gt, Le
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, TypeAdapter, ValidationError, ValidationInfo
 
 from metasplit.errors import MetasplitError
 
 T = TypeVar("T")
 
 
-class Range(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Range(GroupedMetadata):
     low: float
     high: float = math.inf
     strict: bool = False
 
-    def __contains__(self, value: Any) -> bool:
-        return (self.low < value if self.strict else self.low <= value) and value <= self.high
-
-    def __str__(self) -> str:
+    def __iter__(self) -> Iterator[object]:
+        yield Gt(self.low) if self.strict else Ge(self.low)
         if self.high < math.inf:
-            return f"from {self.low} to {self.high}"
-        return f"above {self.low}" if self.strict else f"of at least {self.low}"
+            yield Le(self.high)
+        yield NO_FLAG
 
 
+def limit(largest: float, smallest: float = 0) -> AfterValidator:
+    """Against values that could only overflow or fill the memory. Whatever a stored run holds is still read."""
+
+    def check(value: float, info: ValidationInfo) -> float:
+        if value and info.context != "stored" and not smallest <= value <= largest:
+            raise ValueError(f"from {smallest:g} to {largest:g}" if smallest else f"at most {largest:,}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _refuse_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number")
+    return value
+
+
+NO_FLAG = BeforeValidator(_refuse_flag)  # to Python, true is 1
+IN_FLOAT32 = limit(1e38, 1e-38)  # anything further out is infinite or zero there
 Count = Annotated[int, Range(0)]
 PositiveCount = Annotated[int, Range(1)]
 Seed = Annotated[int, Range(0, 2**63 - 1)]
 Positive = Annotated[float, Range(0, strict=True)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
+Rate = Annotated[Positive, IN_FLOAT32]
+RateOrZero = Annotated[NonNegative, IN_FLOAT32]
+Listed = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+"""A list, or one value for a list of one."""
 
-_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 100, 2
-_hints = functools.cache(functools.partial(get_type_hints, include_extras=True))
+_PLAIN_WORDS = {
+    "a valid integer": "a whole number",
+    "a valid number": "a number",
+    "a valid boolean": "true or false",
+    "a valid string": "text",
+    "a valid dictionary": "a group of settings",
+    "greater than or equal to": "at least",
+    "less than or equal to": "at most",
+    "greater than": "above",
+}
 
 
 class Affects(enum.IntEnum):
@@ -65,13 +96,11 @@ class Role(NamedTuple):
     affects: Affects
     through: str | None = None
     """The key that stands in for it, as the fingerprint of the data does for its path."""
-    added: bool = False
-    """Whether it came after the first release. It is then left out at its default, so that old runs are found."""
 
 
-def setting(default: Any, affects: Affects, *, through: str | None = None, added: bool = False) -> Any:
+def setting(default: Any, affects: Affects, *, through: str | None = None) -> Any:
     """A field of a run's settings. A callable `default` makes the default."""
-    metadata = {"role": Role(affects, through, added)}
+    metadata = {"role": Role(affects, through)}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -81,31 +110,20 @@ class Section:
     """Base of the frozen settings dataclasses. `prefix` is how their keys begin on the command line."""
 
     prefix: ClassVar[str] = ""
-
-    def __post_init__(self) -> None:
-        for name, hint in _fields(type(self)).items():
-            object.__setattr__(self, name, _checked(self.prefix + name, getattr(self, name), hint))
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1, defer_build=True)
 
 
-def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
-    """A dataclass from nested mappings. Unknown keys are refused."""
-    hints = _fields(cls)
-    arguments = {}
-    for name, value in values.items():
-        if name not in hints:
-            raise MetasplitError(
-                f"There is no setting {prefix}{name}.{suggestion(prefix + str(name), keys(cls, prefix))}"
-            )
-        if dataclasses.is_dataclass(hints[name]) and isinstance(value, Mapping):
-            arguments[name] = build(hints[name], value, f"{prefix}{name}.")
-        else:
-            arguments[name] = _checked(prefix + name, value, hints[name])
-    return cls(**arguments)
+def build(cls: type[T], values: Mapping[str, Any], stored: bool = False) -> T:
+    """A section from nested mappings, which is the one place where values are checked. `stored` lifts the limits."""
+    try:
+        return _adapter(cls).validate_python(_plain(values), context="stored" if stored else None)
+    except ValidationError as error:
+        raise MetasplitError(_explained(error, cls)) from None
 
 
-def keys(cls: Any, prefix: str = "") -> list[str]:
+def keys(cls: Any) -> list[str]:
     """Every dotted key of a settings dataclass."""
-    return list(_leaves(cls, prefix))
+    return list(_leaves(cls, cls.prefix))
 
 
 def roles(cls: Any) -> dict[str, Role]:
@@ -114,21 +132,8 @@ def roles(cls: Any) -> dict[str, Role]:
 
 def recorded(section: Section) -> dict[str, Any]:
     """The settings that the identity of a run holds under their own dotted keys."""
-    values = {}
-    for key, field in _leaves(type(section), section.prefix).items():
-        role, value = field.metadata["role"], operator.attrgetter(key.removeprefix(section.prefix))(section)
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if role.affects and not role.through and not (role.added and value == default):
-            values[key] = value
-    return flatten(values)
-
-
-def _leaves(cls: Any, prefix: str) -> dict[str, dataclasses.Field[Any]]:
-    leaves: dict[str, dataclasses.Field[Any]] = {}
-    for field in dataclasses.fields(cls):
-        key, hint = prefix + field.name, _hints(cls)[field.name]
-        leaves |= _leaves(hint, f"{key}.") if dataclasses.is_dataclass(hint) else {key: field}
-    return leaves
+    own = [key for key, role in roles(type(section)).items() if role.affects and not role.through]
+    return flatten({key: operator.attrgetter(key.removeprefix(section.prefix))(section) for key in own})
 
 
 def suggestion(word: str, known: list[str]) -> str:
@@ -162,50 +167,40 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
-def _fields(cls: Any) -> dict[str, Any]:
-    return {field.name: _hints(cls)[field.name] for field in dataclasses.fields(cls)}
+def _leaves(cls: Any, prefix: str) -> dict[str, dataclasses.Field[Any]]:
+    leaves: dict[str, dataclasses.Field[Any]] = {}
+    for field in dataclasses.fields(cls):
+        key = prefix + field.name
+        leaves |= _leaves(field.type, f"{key}.") if dataclasses.is_dataclass(field.type) else {key: field}
+    return leaves
 
 
-def _checked(key: str, value: Any, hint: Any) -> Any:
-    try:
-        return _converted(value, hint)
-    except ValueError:
-        raise MetasplitError(f"{key} must be {_describe(hint)}, not {_BRIEF.repr(value)}.") from None
-
-
-def _converted(value: Any, hint: Any) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if hasattr(value, "dtype") and hasattr(value, "item"):  # a NumPy scalar, from a loop in a notebook
-        value = value.item()
-    if origin in (Union, types.UnionType):
-        for option in arguments:
-            with contextlib.suppress(ValueError):
-                return _converted(value, option)
-    elif origin is Annotated:
-        value = _converted(value, arguments[0])
-        if value in arguments[1]:
-            return value
-    elif origin is Literal:
-        if value in arguments and not isinstance(value, bool):
-            return value
-    elif origin is tuple and value is not None:
-        return tuple(_converted(item, arguments[0]) for item in (value if isinstance(value, list | tuple) else [value]))
-    elif hint in (int, float):
-        if type(value) in (int, float) and abs(value) <= sys.float_info.max and (hint is float or value == int(value)):
-            return hint(value)
-    elif hint is str and isinstance(value, os.PathLike):
+def _plain(value: Any) -> Any:
+    """Paths as text, and NumPy's scalars, from a loop in a notebook, as Python's."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    elif isinstance(value, origin or hint) and value != "":
-        return value
-    raise ValueError
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
-def _describe(hint: Any) -> str:
-    origin, arguments = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        return ", or ".join(map(_describe, arguments))
-    if origin is Annotated:
-        return f"{_describe(arguments[0])} {arguments[1]}"
-    if origin is Literal:
-        return "one of " + ", ".join(map(str, arguments))
-    return "a list" if origin is tuple else _NOUNS.get(hint, "a group of settings")
+def _explained(error: ValidationError, cls: Any) -> str:
+    """The first fault, by its key. A union has one for each of its members."""
+    known, faults = keys(cls), error.errors()
+    paths = [cls.prefix + ".".join(map(str, fault["loc"])) for fault in faults]
+    if faults[0]["type"] in ("unexpected_keyword_argument", "invalid_key"):
+        return f"There is no setting {paths[0]}.{suggestion(paths[0], known)}"
+    key = next((key for key in known if f"{paths[0]}.".startswith(f"{key}.")), paths[0])
+    wanted = [_wanted(fault) for fault, path in zip(faults, paths, strict=True) if f"{path}.".startswith(f"{key}.")]
+    return f"{key} must be {', or '.join(dict.fromkeys(wanted))}, not {_BRIEF.repr(faults[0]['input'])}."
+
+
+def _wanted(fault: Any) -> str:
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    if fault["type"] == "literal_error":
+        return fault["ctx"]["expected"].replace("'", "")
+    if fault["type"] in ("dataclass_type", "string_too_short"):
+        return "a group of settings" if fault["type"] == "dataclass_type" else "text"
+    wanted = fault["msg"].removeprefix("Input should be ").partition(",")[0]
+    return functools.reduce(lambda text, words: text.replace(*words), _PLAIN_WORDS.items(), wanted)

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from metasplit.benchmark.workload import Workload
+from metasplit.config.components import build_components
 from metasplit.config.composition import compose
-from metasplit.config.setup import set_up
 from metasplit.data.open_episodes import open_episodes
 from metasplit.data.preparation import open_store
 
@@ -81,7 +81,7 @@ def compute_of(chunk):
 
 def workload_of(settings):
     composed = compose(settings)
-    return Workload(set_up(composed), open_episodes(composed.data))
+    return Workload(build_components(composed), open_episodes(composed.data))
 
 
 def arguments(settings):

@@ -10,9 +10,9 @@ from PIL import Image
 
 import metasplit
 from metasplit.analysis.published import TRAIN_TRAIN, TRAIN_VAL
+from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
 from metasplit.config.identity import identity_of
-from metasplit.config.setup import plan_of
 from metasplit.intervals import half_width
 from metasplit.runs.shipped import SHIPPED
 from tests.composing import settings_of
@@ -39,7 +39,7 @@ def read(pattern):
 
 
 def identity_on_the_data_of(run, settings):
-    return identity_of(settings, plan_of(settings), run["data_fingerprint"], None).entries
+    return identity_of(settings, algorithm_of(settings), run["data_fingerprint"], None).entries
 
 
 def figure(scores):

@@ -15,7 +15,7 @@ from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys, group,
 from metasplit.analysis.labels import Name, batch_norm, data_name, metric, short_name, task, telling_keys
 from metasplit.analysis.scorings import TRANSDUCTIVE
 from metasplit.analysis.tables import shown
-from metasplit.config.automatic import AUTO, FOLLOWERS, inner_loop_for
+from metasplit.config.automatic import AUTO, DERIVED, inner_loop_for
 from metasplit.intervals import half_width
 
 MOST_CURVES = 10
@@ -119,7 +119,7 @@ def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
         if axis.split == "val":  # of the trials that differ in this alone, the set that validation prefers
             trials = [trial for row in same for trial in row.trials]
             # A run stores numbers, so each setting that can follow λ may have been held, or left to follow.
-            varied = [key for key in differing_keys([trial.settings for trial in trials]) if key in FOLLOWERS]
+            varied = [key for key in differing_keys([trial.settings for trial in trials]) if key in DERIVED]
             choices = (keys for count in range(len(varied) + 1) for keys in itertools.combinations(varied, count))
             curves = [curve for following in choices for curve in _held_curves(shared, trials, axis, following)]
         else:

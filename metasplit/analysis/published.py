@@ -66,8 +66,8 @@ def _figure(run: dict[str, Any]) -> str:
         return ""
     if run["train_tasks"] or run["init_from"] or run.get("pretrain.epochs"):
         return ""
-    not_theirs = {"train_queries", "model.feature_blur", "model.prior_images"}
-    if run["inner.optimizer"] == "ridge" or not_theirs & run.keys():
+    not_theirs = run["train_queries"] != 1 or run["model.feature_blur"] or run["model.prior_images"]
+    if run["inner.optimizer"] == "ridge" or not_theirs:
         return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]

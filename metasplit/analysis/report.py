@@ -126,7 +126,7 @@ class Report:
             folder = RunFolder(next(iter(row.chosen.runs.values())).path)
             if len(row.trials) > 1 and "extended_from" not in row.fixed:
                 with contextlib.suppress(MetasplitError):
-                    yield build(Settings, folder.read(folder.description)["settings"])
+                    yield build(Settings, folder.read(folder.description)["settings"], stored=True)
 
 
 def make_report(root: Path, by: Collection[str] = (), studies: bool | None = None) -> Report:

@@ -12,10 +12,8 @@ import numpy as np
 from metasplit.analysis.scorings import LEFT_OUT, ScoreKey, Scoring, left_out, score_names, scoring_of
 from metasplit.config.behaviour import comparable_identities
 from metasplit.errors import MetasplitError
-from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json
 from metasplit.runs.checkpoint import FROM_THE_LAST
 from metasplit.runs.folder import RunFolder, folders_under
-from metasplit.runs.lineage import possible_leaks
 
 
 class Score(NamedTuple):
@@ -98,7 +96,7 @@ def _failure_lines(runs: list[Failure], jobs: list[Failure]) -> list[str]:
 
 def _load(folder: RunFolder, problems: list[str]) -> FinishedRun:
     results = folder.read(folder.results)
-    names, leaks = ["val", *score_names(results, "test")], tuple(possible_leaks(results))
+    names, leaks = ["val", *score_names(results, "test")], tuple(results["possible_leaks"])
     episodes = {}
     if folder.episodes.exists():
         try:
@@ -121,11 +119,11 @@ def _evaluations(
     """Those of the run's final weights. One made while it was unfinished may be of others."""
     for path in sorted((folder / "evaluations").glob("[!.]*.json")):
         try:
-            content = read_versioned_json(path, RUN_FORMAT_VERSION)
+            content = RunFolder(folder).read(path)
             split = next(split for split in ("val", "test", "all") if split in content)
             if "unfinished_at" in content["protocol"] or content["best_step"] != results["best_step"]:
                 continue
-            leaks = tuple(dict.fromkeys(possible_leaks(results) + possible_leaks(content)))
+            leaks = tuple(dict.fromkeys(results["possible_leaks"] + content["possible_leaks"]))
             for name in score_names(content, split):
                 episodes = _scores(content[name], content["per_episode" + name.removeprefix(split)])
                 yield scoring_of(content, name, results), _score(content[name], episodes, leaks), content

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from metasplit.analysis.grouping import TUNABLE
-from metasplit.config.composition import GROUPS, departures, options
+from metasplit.config.composition import choices_of, departures
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.outputs import write_output
@@ -34,7 +34,7 @@ class Winner(NamedTuple):
 
 def winner(settings: Settings) -> Winner:
     """It has every tuned key in full, and any other that differs from the defaults of its data, model and method."""
-    chosen = {group: name for group in GROUPS if (name := getattr(settings, group).name) in options(group)}
+    chosen = choices_of(settings)
     changed = departures(settings, chosen)
     kept = {key for key, role in roles(Settings).items() if role.affects > NOTHING}
     values = {

@@ -34,7 +34,7 @@ def generic_weights(workload: Workload) -> Tensor:
 
 def peers(workload: Workload, w0: Tensor) -> dict[str, PlainLoop]:
     settings, kinds = workload.settings, {PLAIN: PlainLoop}
-    if workload.setup.plan.is_ridge:
+    if not workload.components.algorithm.head.takes_steps:
         kinds[PLAIN] = RidgeLoop
     elif settings.method.rule == "implicit" and importlib.util.find_spec("torchopt"):
         kinds[TORCHOPT] = TorchoptLoop
@@ -42,7 +42,7 @@ def peers(workload: Workload, w0: Tensor) -> dict[str, PlainLoop]:
     for name, kind in kinds.items():
         network = plain_conv4(settings.way, settings.model.filters, settings.data.channels, settings.data.size).to(w0)
         network.load_state_dict(workload.step.unpack(w0).weights)
-        loops[name] = kind(network, settings, workload.setup.plan.n1)
+        loops[name] = kind(network, settings, workload.components.algorithm.n1)
     return loops
 
 
@@ -63,12 +63,12 @@ def training_passes(workload: Workload) -> list[Passes]:
     A Hessian-vector product needs one more gradient to start from, and then one pass through the first block and two
     through the others.
     """
-    settings, plan = workload.settings, workload.setup.plan
-    if plan.is_ridge:
-        return [Passes(plan.n1, 1, 1), Passes(plan.n2, 1, 1)]
+    settings, algorithm = workload.settings, workload.components.algorithm
+    if not algorithm.head.takes_steps:
+        return [Passes(algorithm.n1, 1, 1), Passes(algorithm.n2, 1, 1)]
     extra, products = (2, settings.cg.steps) if settings.method.rule == "implicit" else (0, 0)
     gradients = settings.inner.steps + extra
-    return [Passes(plan.n1, gradients + products, gradients + 2 * products)]
+    return [Passes(algorithm.n1, gradients + products, gradients + 2 * products)]
 
 
 def test_passes(workload: Workload) -> list[Passes]:

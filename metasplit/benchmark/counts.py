@@ -11,7 +11,7 @@ from metasplit.meta.update import Descent, Step
 from metasplit.models.conv4 import Conv4, Conv4Shape, conv4_kernels
 from metasplit.models.kernels.triton.inspection import Launch, Resources, compile_for, launches_of, resources
 from metasplit.models.layout import Layout
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import ModelObjective, Network
 
 
 class Compiled(NamedTuple):
@@ -27,13 +27,15 @@ def objective_of(
     model = Conv4(*shape, torch.float32, conv4_kernels("triton", shape.filters, shape.channels, torch.float32))
     layout = Layout(model.initial_weights(way, 0))
     inputs = torch.zeros(1, images, shape.size, shape.size, shape.channels, dtype=pixels)
-    return ModelObjective(model, layout, inputs, torch.zeros(1, images, dtype=torch.int64)), torch.zeros(1, layout.size)
+    return ModelObjective(Network(model, layout), inputs, torch.zeros(1, images, dtype=torch.int64)), torch.zeros(
+        1, layout.size
+    )
 
 
 def gradient_launches(shape: Conv4Shape, images: int) -> list[Launch]:
     """Of one task's gradient, on a batch that has been prepared."""
     objective, weights = objective_of(shape, images)
-    launches_of(lambda: objective.prepared)
+    launches_of(lambda: objective.backbone.prepared)
     return launches_of(lambda: objective.loss_and_gradient(weights))
 
 

@@ -13,7 +13,6 @@ from metasplit.benchmark.workload import Workload
 from metasplit.data.episodes import Batch
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.runtime.executor import Executor
-from metasplit.training.pretraining_step import PretrainingStep
 
 ONE_CORE = "metasplit on one core"
 
@@ -28,14 +27,14 @@ def pretraining_contenders(workloads: dict[str, Workload], threads: int) -> dict
     settings, device = workload.settings, workload.hardware.device
 
     def ours(own: Workload, executor: Executor) -> Contender:
-        step = PretrainingStep(own.setup, own.episodes, executor)
+        step = own.pretraining_step(executor)
         state = step.initial_state()
         return Contender(lambda: step(state, next(numbers)), workload=own)
 
     ways = {name: ours(own, own.executor) for name, own in workloads.items()}
     if workload.executor.workers > 1:
         ways[ONE_CORE] = ours(workload, Executor(replace(settings.compute, workers=1), device))
-    step, data = PretrainingStep(workload.setup, workload.episodes, workload.executor), settings.data
+    step, data = workload.pretraining_step(), settings.data
     classes = workload.episodes.capacity("train")[0].way
     network = plain_conv4(classes, settings.model.filters, data.channels, data.size).to(step.initial_state().w0)
     optimizer = torch.optim.AdamW(network.parameters(), settings.pretrain.lr)

@@ -19,9 +19,9 @@ from metasplit.benchmark.floor import peak_multiply_adds
 from metasplit.benchmark.pretraining import pretraining_contenders, pretraining_passes
 from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
-from metasplit.config.limits import check_limits, check_memory
+from metasplit.config.checks import check_memory
+from metasplit.config.components import build_components, hardware_of
 from metasplit.config.settings import Settings
-from metasplit.config.setup import hardware_of, set_up
 from metasplit.data.checksums import DIGEST_BYTES
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.images import Picture
@@ -30,7 +30,7 @@ from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
 from metasplit.runtime.hardware import resolve_device
 from metasplit.runtime.settings import ComputeSettings, Precision
-from metasplit.schema import PositiveCount, Section, build, merge
+from metasplit.schema import Listed, PositiveCount, Section, build, merge
 
 FORMAT_VERSION = 1
 TRAIN_VAL = {"method": {"name": "train-val", "split": "holdout", "rule": "implicit"}}
@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BenchmarkSettings(Section):
-    shapes: tuple[str, ...] = ("5w5s", "20w1s")
+    shapes: Listed[str] = ("5w5s", "20w1s")
     size: PositiveCount = 84
     inner_steps: PositiveCount = 8
     cg_steps: PositiveCount = 3
@@ -110,7 +110,6 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
     }
     values |= {key: getattr(options, key) for key in ("device", "precision", "compute")}
     settings = build(Settings, merge(values, METHODS[method]))
-    check_limits(settings)
     check_memory(settings, resolve_device(options.device), training=True)
     return settings
 
@@ -118,13 +117,15 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
 def _workloads(settings: Settings, folder: Path) -> dict[str, Workload]:
     """The settings as they are and, on a GPU, each other choice of kernels and graphs."""
     episodes = _noise(settings, folder)
-    setup = set_up(settings)
-    workloads, used = {OURS: Workload(setup, episodes)}, setup.hardware.kernels
-    if setup.hardware.device.type == "cuda":
+    components = build_components(settings)
+    workloads, used = {OURS: Workload(components, episodes)}, components.hardware.kernels
+    if components.hardware.device.type == "cuda":
         for kernels, graphs in itertools.product(_gpu_kernels(settings), (True, False)):
             if (kernels, graphs) != (used, settings.compute.cuda_graph):
                 compute = build(ComputeSettings, asdict(settings.compute) | {"kernels": kernels, "cuda_graph": graphs})
-                other = set_up(replace(settings, compute=compute), replace(setup.hardware, kernels=kernels))
+                other = build_components(
+                    replace(settings, compute=compute), replace(components.hardware, kernels=kernels)
+                )
                 workloads[f"{kernels}, {'graphs' if graphs else 'no graphs'}"] = Workload(other, episodes)
     return workloads
 
@@ -165,7 +166,7 @@ def _needs_portable(settings: Settings) -> bool:
 
 
 def _check(settings: Settings, folder: Path, threads: int) -> dict[str, float]:
-    workload = Workload(set_up(settings), _noise(settings, folder))
+    workload = Workload(build_components(settings), _noise(settings, folder))
     with workload.running():
         torch.set_num_threads(threads)
         distances = contenders.disagreement(workload)

@@ -12,11 +12,10 @@ from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from metasplit.commands.arguments import PATH_KEYS, is_quoted
-from metasplit.config.composition import GROUPS, options, recipes
+from metasplit.config.composition import CHOICES, GROUPS, implied_choices, options
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.schema import keys, suggestion
-from metasplit.training.extension import CHOICES
 
 OPTIONAL_GROUPS = tuple(choice for choice in CHOICES if choice != "recipe")
 
@@ -30,6 +29,23 @@ def lazy_help_allowed() -> Iterator[None]:
         yield
     finally:
         del parser._check_help
+
+
+def with_implied_choices(arguments: Sequence[str]) -> list[str]:
+    """`encoder=` also takes the name of any timm model, for which there is no file."""
+    changed, typed = list(arguments), {}
+    for index, argument in enumerate(arguments):
+        key, equals, text = argument.partition("=")
+        if key == "encoder" and not set(text.split(",")) <= set(options("encoder")):
+            if text != "null" and {"none", "null"} & set(text.split(",")):
+                raise MetasplitError(f"{argument} mixes runs with and without an encoder. Make it two sweeps.")
+            key, text = ("encoder", "none") if text == "null" else ("encoder.name", text)
+            changed[index] = f"{key}={text}"
+        if equals:
+            typed[key.lstrip("+")], last = text, index
+    if implied := implied_choices(typed) if "extend" not in typed else []:
+        changed[last + 1 : last + 1] = implied  # Hydra wants its overrides side by side
+    return changed
 
 
 def quote_paths(arguments: Sequence[str]) -> list[str]:
@@ -61,7 +77,7 @@ def refuse_what_hydra_trips_on(arguments: Sequence[str]) -> None:
             swept = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
             for value in (item for each in swept for item in (each if isinstance(each, list) else [each])):
                 if isinstance(value, int | float | list | None) and not override.is_delete():
-                    known = options(group) or list(recipes())
+                    known = options(group)
                     remedy = (
                         "It can only be null, and not in a list"
                         if group == "tuned"
@@ -80,7 +96,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OverrideParseException):
         return f"Cannot read {error.override!r}. Write key=value or, with special characters, key='\"value\"'."
     if match := re.match(r"Could not override '([^']+)'", message):
-        known = [*keys(Settings), "method", "data", "model", "recipe", "experiment"]
+        known = [*keys(Settings), *GROUPS, "recipe", "experiment"]
         return f"There is no setting {match[1]}.{suggestion(match[1], known)}"
     if match := re.match(r"Ambiguous value for argument '(.+)'", message):
         return f"{match[1]} lists several values. Add -m to sweep over them."

@@ -13,13 +13,13 @@ from metasplit.analysis.tables import Table
 from metasplit.commands.arguments import parse_into
 from metasplit.errors import MetasplitError
 from metasplit.models.conv4 import Conv4Shape
-from metasplit.schema import PositiveCount, Range
+from metasplit.schema import Listed, PositiveCount, Range, Section
 
 
 @dataclass(frozen=True)
-class InspectionSettings:
-    capabilities: tuple[Annotated[int, Range(80, 129)], ...] = (80, 90)
-    filters: tuple[Literal[32, 64], ...] = (32, 64)
+class InspectionSettings(Section):
+    capabilities: Listed[Annotated[int, Range(80, 129)]] = (80, 90)
+    filters: Listed[Literal[32, 64]] = (32, 64)
     channels: Literal[1, 3] = 3
     size: Annotated[int, Range(16, 1024)] = 84
     images: PositiveCount = 30

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from metasplit.commands.arguments import parse
 from metasplit.config.composition import compose
-from metasplit.config.limits import check_limits
 from metasplit.data.download import download
 from metasplit.data.preparation import download_folder, open_store
 from metasplit.data.summary import save_contact_sheet, summarise
@@ -21,7 +20,6 @@ def main(arguments: Sequence[str]) -> None:
     values = parse(arguments, __doc__)
     wanted, mirror = values.pop("download", False), values.pop("mirror", None)
     settings = compose(values)
-    check_limits(settings)
     data = settings.data
     if not isinstance(wanted, bool):
         raise MetasplitError(f"download must be true or false, not {wanted!r}.")

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from metasplit.analysis.report import FORMATS, make_report
 from metasplit.commands.arguments import parse_into
+from metasplit.schema import Listed, Section
 
 
 @dataclass(frozen=True)
-class ReportSettings:
+class ReportSettings(Section):
     runs: str = "runs"
-    by: tuple[str, ...] = ()
+    by: Listed[str] = ()
     output: str | None = None
     studies: bool | None = None
-    formats: tuple[str, ...] = FORMATS
+    formats: Listed[str] = FORMATS
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -25,13 +25,14 @@ from metasplit.commands.hydra_arguments import (
     lazy_help_allowed,
     quote_paths,
     refuse_what_hydra_trips_on,
+    with_implied_choices,
 )
-from metasplit.commands.hydra_recipes import register_recipes
 from metasplit.commands.output import show_progress_messages
 from metasplit.commands.search import record_trial, search_callbacks
 from metasplit.commands.sweeps import JobFailed, failure_log, on_free_gpu, one_training_at_a_time, parallel_jobs
+from metasplit.config import composition
 from metasplit.config.automatic import settings_from
-from metasplit.config.composition import CONFIGS, GROUPS, options, recipes
+from metasplit.config.composition import CHOICES, CONFIGS, GROUPS, options
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside, write_atomically
@@ -39,7 +40,7 @@ from metasplit.paths import user_path
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
 from metasplit.schema import flatten
 from metasplit.scoring.evaluation import format_score, score_lines
-from metasplit.training.extension import CHOICES, extended_settings
+from metasplit.training.extension import extended_settings
 from metasplit.training.forecast import SHORT_TASKS
 from metasplit.training.trainer import run_training
 
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str]) -> None:
     if asks_for_help := bool(HELP & set(arguments)):  # Hydra's own takes seconds to list its groups
         print(_usage())
         arguments = [*(word for word in arguments if word not in HELP), "--cfg", "job"]
-    sys.argv = [sys.argv[0], *quote_paths(arguments)]
+    sys.argv = [sys.argv[0], *quote_paths(with_implied_choices(arguments))]
     try:
         refuse_what_hydra_trips_on(sys.argv[1:])
         with lazy_help_allowed():
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _usage() -> str:
-    groups = {group: options(group) or list(recipes()) for group in (*GROUPS, "recipe", "experiment", "column", "arm")}
+    groups = {group: options(group) for group in (*GROUPS, "recipe", "experiment", "column", "arm")}
     listed = "".join(f"{group}: {', '.join(names)}\n" for group, names in groups.items())
     return (
         "usage: metasplit train [-m] [key=value ...]\n\nWith -m, a list such as seed=0,1,2 is a sweep.\n"
@@ -82,8 +83,8 @@ def _usage() -> str:
 
 
 def register() -> None:
+    composition.register()
     ConfigStore.instance().store("schema", asdict(Settings()) | {"hydra": {"callbacks": search_callbacks()}})
-    register_recipes()
     OmegaConf.register_new_resolver("parallel_jobs", parallel_jobs, replace=True)
     OmegaConf.register_new_resolver("outside", _outside, replace=True)
 
@@ -136,8 +137,6 @@ def _mean_over_seeds(settings: Settings, config: DictConfig) -> float:
 def _train(settings: Settings) -> float:
     run = Run(run_training(settings))
     results = run.results
-    for warning in results["warnings"]:
-        logger.warning(warning)
     lines = []
     if results["data"] == "glyphs":
         lines.append("This is the starter set (generated glyphs), not a benchmark. For one, set data= and data.root=.")

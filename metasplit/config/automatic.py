@@ -12,7 +12,7 @@ from metasplit.errors import MetasplitError
 from metasplit.schema import build, flatten, merge
 
 AUTO = "auto"
-FOLLOWERS = ("inner.lr", "inner.steps", "cg.steps", "eval.inner_steps")
+DERIVED = ("inner.lr", "inner.steps", "cg.steps", "eval.inner_steps")
 """The keys that may be `auto`."""
 RATE = 7.2
 """Over features of length r, a zero head's loss has a curvature near r²/(RATE · way), whose inverse is the rate."""
@@ -23,12 +23,12 @@ EPOCHS, FEWEST_STEPS, VALIDATIONS = 50.0, 100, 4  # recipe=paper passes 50 times
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
-    """From nested values, in which the `FOLLOWERS` may be `auto`, and `steps` may be `up-to-N`."""
+    """From nested values, in which the `DERIVED` may be `auto`, and `steps` may be `up-to-N`."""
     flat = flatten(values)
     if budget := re.fullmatch(r"up-to-([0-9]{1,15})", str(flat.get("steps"))):
         values = merge(values, {"steps": int(budget[1]), "most_epochs": flat.get("most_epochs") or EPOCHS})
     usual = flatten(asdict(Settings()))
-    open_keys = {key: usual[key] for key in FOLLOWERS if flat.get(key) == AUTO}
+    open_keys = {key: usual[key] for key in DERIVED if flat.get(key) == AUTO}
     settings = build(Settings, merge(values, open_keys))
     if not open_keys or (length := settings.model.feature_length) is None:
         return settings
@@ -37,21 +37,19 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
 
 
 def inner_loop_for(lam: float, feature_length: float, train_way: int) -> dict[str, float]:
-    """What the `FOLLOWERS` come to. The steps grow with the root of the inner problem's condition number."""
+    """What the `DERIVED` come to. The steps grow with the root of the inner problem's condition number."""
     rate = float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
     root = math.sqrt(1 + 1 / max(rate * lam, 1e-9))
     steps = min(math.ceil(root) + 1, MOST_STEPS)
     solver_steps = min(math.ceil(max(root, math.sqrt(BACKBONE_CURVATURE / max(lam, 1e-9)))), MOST_STEPS)
-    return dict(zip(FOLLOWERS, (rate, steps, solver_steps, max(10, steps)), strict=True))
+    return dict(zip(DERIVED, (rate, steps, solver_steps, max(10, steps)), strict=True))
 
 
 def within_most_epochs(settings: Settings, episodes: EpisodeSource) -> Settings:
     """With `steps` cut to `most_epochs`, and still a few validations among them."""
     assert settings.most_epochs
-    try:
-        training_images = episodes.training_images()
-    except MetasplitError:
-        raise MetasplitError("This data has only tasks, and so no epochs. Give steps as a number alone.") from None
+    if not (training_images := episodes.training_images()):
+        raise MetasplitError("This data has only tasks, and so no epochs. Give steps as a number alone.")
     images_a_step = settings.meta_batch * math.prod(settings.train_shape)
     steps = max(FEWEST_STEPS, math.ceil(settings.most_epochs * training_images / images_a_step))
     if steps >= settings.steps:

@@ -12,7 +12,7 @@ from typing import Any
 
 from metasplit.config.settings import Settings
 from metasplit.importing import locate
-from metasplit.meta.plan import find_rule
+from metasplit.meta.algorithm import find_rule
 from metasplit.meta.rules import RULES
 
 DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -29,19 +29,23 @@ def own_code(settings: Settings) -> dict[str, Any]:
 
 
 def source_digest(target: Any) -> str:
-    """Of its definition and of those in its file that it uses, without comments and layout.
+    return _digest(defining_source(target))
+
+
+def defining_source(target: Any) -> str:
+    """Its definition and those in its file that it uses, without comments and layout.
 
     The rest of the file stays out, so that a method can change beside a model without a new pre-training.
     """
     target = inspect.unwrap(target)
     text = _module_text(target)
     if text is None:
-        return _digest("\n".join(_without_a_file(target)))
+        return "\n".join(_without_a_file(target))
     try:
         statements = _used_by(getattr(target, "__qualname__", "").partition(".")[0], ast.parse(text).body)
     except SyntaxError:  # half-way through an edit
         statements = []
-    return _digest("\n".join(map(ast.unparse, statements)) or text)
+    return "\n".join(map(ast.unparse, statements)) or text
 
 
 def file_digest(target: Any) -> str | None:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import yaml
@@ -13,29 +13,15 @@ import yaml
 from metasplit.config.defining_source import own_code, source_digest
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
-from metasplit.meta.plan import Plan
-from metasplit.meta.rules import RULES
+from metasplit.meta.algorithm import Algorithm
 from metasplit.models.base import Weights
-from metasplit.schema import TEST_SCORE, Affects, recorded, roles
+from metasplit.models.settings import SHORT_NAMES
+from metasplit.schema import TEST_SCORE, recorded, roles
 
-CLASS_KEYS = (
-    *("way", "shot", "train_way", "train_shot", "train_queries"),
-    *("data.augment", "data.rotations", "model.filters"),
-)
+CLASS_KEYS = ("way", "train_way", "data.augment", "data.rotations")
+SHOT_KEYS = ("shot", "train_shot", "train_queries")
+LONGEST_WORD = 48  # of a folder's name, which a disk limits to 255 bytes
 STEP_KEYS = ("inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_steps")
-
-
-class Correction(NamedTuple):
-    """A released fault that gave wrong results. The runs that it touched get a new hash, and so are made again."""
-
-    name: str
-    affects: Affects
-    where: Mapping[str, Any]
-    """The entries of an identity that pick out those runs; none for all."""
-
-
-# Append, and never remove. A fault in one method's own code raises its `revision` instead.
-CORRECTIONS: list[Correction] = []
 
 
 @dataclass(frozen=True)
@@ -44,22 +30,36 @@ class Identity:
     """Everything that affects the weights, the choice of checkpoint or the scores, by dotted key."""
 
     def folder_name(self) -> str:
-        return self.folder_prefix() + short_hash(self.entries)
-
-    def folder_prefix(self) -> str:
         entries = self.entries
-        words = [entries["method.name"], entries["data.name"]]
-        if "way" in entries:
-            words.append(f"{entries['way']}w{entries['shot']}s")
+        words = [entries["method.name"], entries["data.name"], model_label(entries)]
+        if "shot" in entries:
+            words.append(f"{entries['way']}w{entries['shot']}s" if "way" in entries else f"{entries['shot']}s")
         if entries["method.split"] != "whole":
             words.append(f"split{entries['n1']}-{entries['n2']}")
-        words += [f"lam{entries['lam']:g}", f"steps{entries['steps']}", f"seed{entries['seed']}", ""]
-        return re.sub(r"[^\w.-]", "-", "_".join(words))
+        if entries.get("lam"):
+            words.append(f"lam{entries['lam']:g}")
+        words += [f"steps{entries['steps']}", f"seed{entries['seed']}", short_hash(entries)]
+        return _as_file_name("_".join(word[:LONGEST_WORD] for word in words))
+
+    def folder_pattern(self) -> str:
+        """Of every run of this method, data set and seed, as any release has named it."""
+        method, data = (_as_file_name(self.entries[key][:LONGEST_WORD]) for key in ("method.name", "data.name"))
+        return f"{method}*_{data}_*_seed{self.entries['seed']}_*"
+
+
+def model_label(entries: Mapping[str, Any]) -> str:
+    """A short name for the model of an identity, after its encoder's if it has one."""
+    model = entries.get("model.args.model_name") if entries["model.name"] == "timm" else None
+    model = str(model or entries["model.name"].rpartition(".")[2]).rpartition("/")[2]
+    if not (encoder := entries.get("encoder.name")):
+        return model
+    short = next((short for short, (name, _) in SHORT_NAMES.items() if name == encoder), encoder.rpartition("/")[2])
+    return f"{short}+{model}"
 
 
 def identity_of(
     settings: Settings,
-    plan: Plan,
+    algorithm: Algorithm,
     data_fingerprint: str,
     init_from: str | None,
     extended_from: str | None = None,
@@ -70,29 +70,30 @@ def identity_of(
     A run of a module or of a user's method also gets the labels of its probes, once it knows its `out`.
     """
     train_way, per_class = settings.train_shape
-    entries = recorded(settings) | recorded(plan.loop)
+    entries = recorded(settings) | recorded(algorithm.loop)
     entries |= {f"{part}.source": source_digest(target) for part, target in own_code(settings).items()}
-    entries |= {"method.split": plan.split, "n1": plan.n1, "n2": plan.n2, "cv.folds": len(plan.splits)}
+    entries |= {
+        "method.split": algorithm.split,
+        "n1": algorithm.n1,
+        "n2": algorithm.n2,
+        "cv.folds": len(algorithm.splits),
+    }
     entries |= {"train_way": train_way, "train_shot": per_class - settings.train_queries}
     entries |= {"data.fingerprint": data_fingerprint, "init_from": init_from}
-    entries = {key: value for key, value in entries.items() if not _is_ignored(key, settings, plan)}
+    entries = {key: value for key, value in entries.items() if not is_ignored(key, settings, algorithm)}
     later = {
-        "method.revision": plan.method.revision,
-        "method.windows": plan.split == "own" and plan.splits,
+        "method.revision": algorithm.method.revision,
+        "method.windows": algorithm.split == "own" and algorithm.splits,
         "extended_from": extended_from,
     }
     entries |= {key: value for key, value in later.items() if value}
     entries |= {f"left_out.{split}": short_hash(names) for split, names in (left_out or {}).items()}
-    for correction in CORRECTIONS:
-        if all(entries.get(key) == value for key, value in correction.where.items()):
-            entries[f"corrected.{correction.name}"] = True
     return Identity(json.loads(json.dumps(entries, default=_plain_text)))
 
 
 def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Two runs that agree in these train the same weights, and choose the same checkpoint."""
     affects = {key: role.affects for key, role in roles(Settings).items()} | {"left_out.test": TEST_SCORE}
-    affects |= {f"corrected.{correction.name}": correction.affects for correction in CORRECTIONS}
     kept = {key: value for key, value in entries.items() if affects.get(key) != TEST_SCORE}
     if way := kept.pop("way", None):  # `train_way` is spelled out in an identity
         kept["eval.val_way"] = kept.get("eval.val_way") or way
@@ -101,7 +102,7 @@ def before_the_test(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def before_the_episodes(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Two runs that agree in these, and in the number of images, pre-train the same weights."""
-    groups, keys = ("pretrain", "model", "data", "corrected"), ("seed", "init_from")
+    groups, keys = ("pretrain", "model", "encoder", "data"), ("seed", "init_from")
     others = {"model.feature_length", "model.feature_blur", "model.prior_images", "data.augment"}
     others |= {"pretrain.epochs", "pretrain.most_images"}
     return {k: v for k, v in entries.items() if (k.partition(".")[0] in groups or k in keys) and k not in others}
@@ -118,21 +119,29 @@ def weights_fingerprint(weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-def _is_ignored(key: str, settings: Settings, plan: Plan) -> bool:
+def is_ignored(key: str, settings: Settings, algorithm: Algorithm) -> bool:
     group, _, name = key.partition(".")
-    if key in CLASS_KEYS and not settings.data.has_classes:
-        return True
+    if key in CLASS_KEYS:
+        return not settings.data.has_classes
+    if key in SHOT_KEYS:
+        return bool(settings.data.task_size)
+    if key in STEP_KEYS:
+        return "inner" in algorithm.unused
     if group == "pretrain":
         return not settings.pretrain.epochs
+    if group == "encoder":
+        return not settings.encoder.name
     if group == "model" and name != "name":
         return not settings.model.uses(name.partition(".")[0])
-    is_built_in = settings.method.rule in RULES  # a user's rule may read any setting
-    if key in STEP_KEYS:
-        return not plan.method.takes_inner_steps or (plan.is_ridge and is_built_in)
     if group == "cg":
-        first_order = settings.cg.steps == 0 and is_built_in
-        return not plan.method.uses_solver or (plan.is_ridge and is_built_in) or (first_order and name != "steps")
-    return group == "cv" and plan.split not in ("folds", "own")
+        return bool({group, key} & algorithm.unused)
+    if key == "lam":  # a built-in method without a penalty has λ = 0
+        return key in algorithm.unused - algorithm.method.unused_settings
+    return group == "cv" and algorithm.split not in ("folds", "own")
+
+
+def _as_file_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]", "-", text)
 
 
 def _plain_text(value: Any) -> str:

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from metasplit.data.episodes import Sampling, Shape
 from metasplit.data.settings import DataSettings
 from metasplit.errors import MetasplitError
-from metasplit.meta.settings import FoldSettings, InnerSettings, MethodSettings, SolverSettings
-from metasplit.models.settings import ModelSettings
+from metasplit.meta.settings import MOST_FOLDS, FoldSettings, InnerSettings, MethodSettings, SolverSettings
+from metasplit.models.settings import EncoderSettings, ModelSettings
 from metasplit.runtime.settings import ComputeSettings, Precision
 from metasplit.schema import (
     CHECKPOINT,
@@ -16,27 +17,32 @@ from metasplit.schema import (
     WEIGHTS,
     Count,
     Fraction,
-    NonNegative,
     Positive,
     PositiveCount,
     Range,
+    Rate,
+    RateOrZero,
     Section,
     Seed,
+    limit,
     setting,
 )
 
-Way = Annotated[int, Range(2)]
+Way = Annotated[int, Range(2), limit(10**5)]
+Few = Annotated[PositiveCount, limit(10**5)]
+Many = Annotated[PositiveCount, limit(10**6)]
+Episodes = Annotated[PositiveCount, limit(10**7)]
 
 
 @dataclass(frozen=True)
 class OuterSettings(Section):
     prefix = "outer."
-    lr: Positive = setting(0.002, WEIGHTS)
+    lr: Rate = setting(0.002, WEIGHTS)
     optimizer: Literal["adam", "sgd", "muon"] = setting("adam", WEIGHTS)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", WEIGHTS)
     clip: Positive | None = setting(10.0, WEIGHTS)
     learn_head: bool = setting(True, WEIGHTS)
-    weight_decay: NonNegative = setting(0.0, WEIGHTS, added=True)
+    weight_decay: RateOrZero = setting(0.0, WEIGHTS)
 
 
 @dataclass(frozen=True)
@@ -47,23 +53,23 @@ class PretrainSettings(Section):
     lr: Annotated[float, Range(0, 1000, strict=True)] = setting(0.005, WEIGHTS)
     batch: Annotated[int, Range(2, 2**16)] = setting(64, WEIGHTS)
     group: Annotated[int, Range(2, 2**10)] = setting(32, WEIGHTS)
-    weight_decay: NonNegative = setting(0.05, WEIGHTS)
+    weight_decay: RateOrZero = setting(0.05, WEIGHTS)
     optimizer: Literal["adam", "muon"] = setting("adam", WEIGHTS)
-    cosine_scale: Positive | None = setting(None, WEIGHTS)
+    cosine_scale: Rate | None = setting(None, WEIGHTS)
     augment: Literal["shift", "crop"] | None = setting("shift", WEIGHTS)
 
 
 @dataclass(frozen=True)
 class EvalSettings(Section):
     prefix = "eval."
-    episodes: PositiveCount = setting(2000, TEST_SCORE)
-    val_episodes: PositiveCount = setting(200, CHECKPOINT)
+    episodes: Episodes = setting(2000, TEST_SCORE)
+    val_episodes: Episodes = setting(200, CHECKPOINT)
     val_way: Way | None = setting(None, CHECKPOINT)  # for where the validation split has fewer than `way` classes
-    val_batches: PositiveCount = setting(4, CHECKPOINT)
+    val_batches: Many = setting(4, CHECKPOINT)
     every: PositiveCount = setting(500, CHECKPOINT)
-    queries: PositiveCount = setting(1, CHECKPOINT)
-    test_queries: PositiveCount = setting(1, TEST_SCORE, added=True)
-    inner_steps: PositiveCount = setting(10, CHECKPOINT)
+    queries: Many = setting(1, CHECKPOINT)
+    test_queries: Episodes = setting(1, TEST_SCORE)
+    inner_steps: Many = setting(10, CHECKPOINT)
     batch_norm: Literal["transductive", "inductive"] = setting("inductive", CHECKPOINT)
     seed: Seed = setting(0, CHECKPOINT)
     test: bool = setting(True, TEST_SCORE)
@@ -73,18 +79,19 @@ class EvalSettings(Section):
 class Settings(Section):
     method: MethodSettings = field(default_factory=MethodSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)
     data: DataSettings = field(default_factory=DataSettings)
     way: Way = setting(5, WEIGHTS)
-    shot: PositiveCount = setting(5, WEIGHTS)
+    shot: Few = setting(5, WEIGHTS)
     train_way: Way | None = setting(None, WEIGHTS)
-    train_shot: PositiveCount | None = setting(None, WEIGHTS)
-    train_queries: PositiveCount = setting(1, WEIGHTS, added=True)
+    train_shot: Few | None = setting(None, WEIGHTS)
+    train_queries: Few = setting(1, WEIGHTS)
     split_ratio: Fraction | Literal["shot"] = setting(0.5, WEIGHTS, through="n1")
-    lam: NonNegative = setting(0.5, WEIGHTS)
+    lam: RateOrZero = setting(0.5, WEIGHTS)
     train_tasks: PositiveCount | None = setting(None, WEIGHTS)
-    steps: Count = setting(1000, WEIGHTS)
-    most_epochs: Positive | None = setting(None, WEIGHTS, through="steps")
-    meta_batch: PositiveCount = setting(4, WEIGHTS)
+    steps: Annotated[Count, limit(10**15)] = setting(1000, WEIGHTS)
+    most_epochs: Annotated[Positive, limit(10**7)] | None = setting(None, WEIGHTS, through="steps")
+    meta_batch: Few = setting(4, WEIGHTS)
     seed: Seed = setting(0, WEIGHTS)
     pretrain: PretrainSettings = field(default_factory=PretrainSettings)
     inner: InnerSettings = field(default_factory=InnerSettings)
@@ -102,20 +109,29 @@ class Settings(Section):
     extend: str | None = setting(None, WEIGHTS, through="extended_from")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.device.startswith("mps"):
             raise MetasplitError("device=mps is not supported. On a Mac, set device=cpu.")
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", self.device):
             raise MetasplitError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
-        if self.data.has_classes == (self.model.name == "linear" and self.model._target_ is None):
+        if (self.data.name == "linear") != self.model.is_built_in("linear"):
             raise MetasplitError("data=linear and model=linear only work together. Change data or model.")
-        if self.split_ratio == "shot" and not self.data.has_classes:
-            raise MetasplitError(f"data={self.data.name} has no classes, and so no shots. Give split_ratio as n1/n.")
+        if self.split_ratio == "shot" and self.data.task_size:
+            raise MetasplitError(f"data={self.data.name} has data.n examples, and no shots. Give split_ratio as n1/n.")
+        if self.method.split == "folds" and not self.cv.folds and (count := self.train_shape[1]) > MOST_FOLDS:
+            key = "data.n" if self.data.task_size else "train_shot" if self.train_shot else "shot"
+            raise MetasplitError(
+                f"Leaving one out makes {count:,} folds, above the limit of {MOST_FOLDS:,}. Lower {key}, or set "
+                "cv.folds."
+            )
 
     @property
     def train_shape(self) -> tuple[int, int]:
         """Classes, and examples of each, in a training task."""
         return self.data.task_shape(self.train_way or self.way, (self.train_shot or self.shot) + self.train_queries)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(Shape(*self.train_shape), self.seed, self.meta_batch, self.train_tasks)
 
     @property
     def inner_share(self) -> float:

@@ -1,17 +1,21 @@
 """Episodes: each is a pure function of a seed, a split and an index."""
 
+import contextlib
+import random
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS
-from metasplit.errors import MetasplitError
 
 ALL = "all"  # the classes of every split together, for scoring a run that was trained on other data
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 class Batch(NamedTuple):
@@ -24,6 +28,16 @@ class Batch(NamedTuple):
 class Shape(NamedTuple):
     way: int
     per_class: int
+
+
+class Sampling(NamedTuple):
+    """Which training tasks a run sees."""
+
+    shape: Shape
+    seed: int
+    meta_batch: int
+    pool: int | None
+    """How many different tasks there are, if they come round again."""
 
 
 class DataClass(NamedTuple):
@@ -46,6 +60,10 @@ class EpisodeSource(ABC):
     fingerprint: str
     leaves_out_copies = False
     """Whether validation and tests pass over pictures that the data holds more than once."""
+    scores_copies = False
+    """Whether they have many such pictures, which raise the scores."""
+    array_shape: tuple[int, ...] | None = None
+    """Of one example. None for pictures, which run from 0 to 255 as (rows, columns, channels)."""
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
@@ -75,10 +93,8 @@ class EpisodeSource(ABC):
         return self
 
     def training_images(self) -> int:
-        """How many there are to pre-train on."""
-        raise MetasplitError(
-            "Pre-training needs classes of images, and this data has only tasks. Set pretrain.epochs=0."
-        )
+        """How many examples the training classes have. Data that has only tasks has none."""
+        return 0
 
     def draw_examples(self, seed: int, indices: Sequence[int], count: int, augment: str | None) -> Batch:
         """Groups of `count` training images with their classes. In order, they go through one shuffle after another."""
@@ -98,9 +114,37 @@ class EpisodeSource(ABC):
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
 
+class GivenEpisodes(EpisodeSource):
+    """Those that a program hands to `train` and `evaluate`."""
+
+    @abstractmethod
+    def data_settings(self) -> DataSettings:
+        """What a run records in place of its own."""
+
+    @abstractmethod
+    def defaults(self) -> dict[str, Any]:
+        """The keywords of `train` that suit them."""
+
+
 def episode_generator(split: str, seed: int, index: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=((*SPLITS, ALL).index(split), index)))
 
 
 def round_robin_labels(tasks: int, shape: Shape, device: torch.device) -> Tensor:
     return torch.arange(shape.way, device=device).repeat(tasks, shape.per_class)
+
+
+@contextlib.contextmanager
+def global_generators_from(rng: np.random.Generator) -> Iterator[None]:
+    """For code that draws from those of Python, NumPy and PyTorch. They are put back afterwards."""
+    seed = int(rng.integers(2**32))
+    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -18,7 +18,6 @@ from metasplit.data.standards import is_standard
 from metasplit.data.store import SPLITS, Store
 
 NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves have a few
-REPEATS_SCORED = "repeat another of their class, which raises the scores"  # the report finds the warning by these words
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for activations
 
 
@@ -38,6 +37,7 @@ class ImageEpisodes(EpisodeSource):
         # A query that is a copy of an example would be right for nothing. Earlier runs keep their episodes.
         copies = store.manifest["repeats"], len(store.manifest["duplicates"])
         self.leaves_out_copies = any(map(self._are_many, copies)) and not settings.legacy
+        self.scores_copies = self._are_many(copies[0]) and not self.leaves_out_copies
         self._distinct: dict[range, np.ndarray] = {}
 
     def move_to(self, device: torch.device) -> None:
@@ -105,8 +105,8 @@ class ImageEpisodes(EpisodeSource):
             )
             warnings.append(f"{count} images are in more than one split{dropped if self.leaves_out_copies else kept}.")
         if self._are_many(count := manifest["repeats"]):
-            dropped, kept = "repeat another of their class, and are left out", f"{REPEATS_SCORED}. Remove the copies"
-            warnings.append(f"{count} images of val and test {dropped if self.leaves_out_copies else kept}.")
+            outcome = "and are left out" if self.leaves_out_copies else "which raises the scores. Remove the copies"
+            warnings.append(f"{count} images of val and test repeat another of their class, {outcome}.")
         return warnings
 
     def _are_many(self, copies: int) -> bool:

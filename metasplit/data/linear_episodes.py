@@ -13,7 +13,7 @@ class LinearEpisodes(EpisodeSource):
         super().__init__()
         self.fingerprint = f"linear-{dim}-{noise!r}-{seed}"
         self.centroid = np.random.default_rng(seed).normal(0, dim**-0.5, dim)
-        self._noise = noise
+        self._noise, self.array_shape = noise, (dim,)
 
     def sample(self, split: str, seed: int, index: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """One task's inputs, targets and true weights."""

@@ -11,24 +11,30 @@ from metasplit.data.episodes import EpisodeSource
 from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.preparation import cache_folder, given_root, open_store
+from metasplit.data.sampled_episodes import SampledEpisodes
 from metasplit.data.settings import DataSettings
+from metasplit.data.sine import sine_waves
 from metasplit.errors import MetasplitError
 
 logger = logging.getLogger(__name__)
 
 
 def open_episodes(settings: DataSettings) -> EpisodeSource:
-    if not settings.has_classes:
+    if settings.name == "linear":
         return LinearEpisodes(settings.dim, settings.noise, settings.seed)
+    if settings.name == "sine":
+        return SampledEpisodes(sine_waves, is_built_in=True)
+    if settings.is_given:
+        raise MetasplitError("This run's tasks came from a program. Use it from Python, with the same `episodes`.")
     store = open_store(settings)
     logger.info("Split: %s", store.split_source)
     return ImageEpisodes(store, settings)
 
 
 @contextlib.contextmanager
-def on_trial(settings: DataSettings, given: EpisodeSource | None = None) -> Iterator[EpisodeSource]:
+def removed_if_refused(settings: DataSettings, given: EpisodeSource | None = None) -> Iterator[EpisodeSource]:
     """The `given` episodes, or those of the settings. If they are refused, a store made for them is removed."""
-    if given is not None or not settings.has_classes:
+    if given is not None or not settings.has_store:
         yield given or open_episodes(settings)
         return
     store = cache_folder(settings)
@@ -46,6 +52,6 @@ def on_trial(settings: DataSettings, given: EpisodeSource | None = None) -> Iter
 
 def with_absolute_paths(settings: DataSettings) -> DataSettings:
     """So that `evaluate` finds the data from any folder."""
-    root = None if settings.is_generated else str(given_root(settings))
+    root = None if settings.is_generated or settings.is_given else str(given_root(settings))
     lists = settings.lists and str(Path(settings.lists).expanduser().resolve())
     return replace(settings, root=root, lists=lists, cache=str(Path(settings.cache).expanduser().resolve()))

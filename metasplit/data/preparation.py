@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def open_store(settings: DataSettings, look_again: bool = False) -> Store:
     """With `look_again`, the layout is recognised, and remarked on, even if no file has changed."""
-    if not settings.has_classes:
+    if not settings.has_store:
         raise MetasplitError(
             f"data={settings.name} is drawn as it is needed and has no images to prepare. Choose another data set."
         )

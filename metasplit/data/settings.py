@@ -1,15 +1,40 @@
 """The settings of a data set."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from metasplit.errors import MetasplitError
-from metasplit.schema import NOTHING, WEIGHTS, NonNegative, PositiveCount, Range, Section, Seed, setting
+from metasplit.schema import (
+    NO_FLAG,
+    NOTHING,
+    WEIGHTS,
+    Listed,
+    PositiveCount,
+    Range,
+    RateOrZero,
+    Section,
+    Seed,
+    limit,
+    setting,
+)
 
-DataName = Literal["glyphs", "mini-imagenet", "tiered-imagenet", "omniglot", "cifar-fs", "folder", "linear", "taskset"]
+DataName = Literal[
+    "glyphs",
+    "mini-imagenet",
+    "tiered-imagenet",
+    "omniglot",
+    "cifar-fs",
+    "folder",
+    "arrays",
+    "linear",
+    "sine",
+    "taskset",
+    "episodes",
+]
 CONTENT = "data.fingerprint"
 DEALT = ("folder", "omniglot")
+REGRESSIONS = ("linear", "sine")
+GIVEN = ("taskset", "episodes")  # by a program, as `episodes=`
 
 
 @dataclass(frozen=True)
@@ -19,8 +44,8 @@ class DataSettings(Section):
     root: str | None = setting(None, WEIGHTS, through=CONTENT)
     lists: str | None = setting(None, WEIGHTS, through=CONTENT)  # a folder of split lists that are not under the root
     cache: str = setting("data/cache", NOTHING)
-    size: PositiveCount = setting(28, WEIGHTS, through=CONTENT)
-    channels: Literal[1, 3] = setting(1, WEIGHTS, through=CONTENT)
+    size: Annotated[PositiveCount, limit(2048)] = setting(28, WEIGHTS, through=CONTENT)
+    channels: Annotated[Literal[1, 3], NO_FLAG] = setting(1, WEIGHTS, through=CONTENT)
     augment: bool = setting(False, WEIGHTS)
     rotations: bool = setting(False, WEIGHTS)
     seed: Seed = setting(0, WEIGHTS, through=CONTENT)  # of the glyphs, the linear centroid, and splits dealt here
@@ -29,15 +54,19 @@ class DataSettings(Section):
     # Whether a split that lies just outside the root stops the run.
     look_beside: bool = setting(True, WEIGHTS, through=CONTENT)
     # The label that the first of a list of class names belongs to, where the files do not show it.
-    first_label: Literal[0, 1] | None = setting(None, WEIGHTS, through=CONTENT)
+    first_label: Annotated[Literal[0, 1], NO_FLAG] | None = setting(None, WEIGHTS, through=CONTENT)
     # Deals and names the classes as release 0.1 did, so that its runs keep their split.
     legacy: bool = setting(False, WEIGHTS, through=CONTENT)
-    dim: PositiveCount = setting(20, WEIGHTS, through=CONTENT)
-    n: PositiveCount = setting(20, WEIGHTS, through="n1")
-    noise: NonNegative = setting(0.0, WEIGHTS, through=CONTENT)
+    dim: Annotated[PositiveCount, limit(10**6)] = setting(20, WEIGHTS, through=CONTENT)
+    n: Annotated[PositiveCount, limit(10**6)] = setting(20, WEIGHTS, through="n1")
+    noise: RateOrZero = setting(0.0, WEIGHTS, through=CONTENT)
+    # A run fills these two in from its data, so that its model can be built again without the data.
+    shape: Listed[PositiveCount] | None = setting(None, WEIGHTS, through=CONTENT)  # of the model's input, if an array
+    outputs: PositiveCount | None = setting(None, WEIGHTS, through=CONTENT)  # of a regression
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        if self.name in REGRESSIONS:
+            object.__setattr__(self, "outputs", 1)
         if self.is_generated and self.root is not None:
             raise MetasplitError(
                 f"data={self.name} is generated and would ignore data.root. Add data=folder, or the data set's name."
@@ -45,7 +74,26 @@ class DataSettings(Section):
 
     @property
     def is_generated(self) -> bool:
-        return self.name in ("glyphs", "linear")
+        return self.name in ("glyphs", *REGRESSIONS)
+
+    @property
+    def is_given(self) -> bool:
+        return self.name in GIVEN
+
+    @property
+    def has_store(self) -> bool:
+        """Otherwise each task is made when it is drawn."""
+        return self.name not in (*REGRESSIONS, *GIVEN)
+
+    @property
+    def array_shape(self) -> tuple[int, ...] | None:
+        """Of one input of the model. None for pictures, which have `size` and `channels`."""
+        return (self.dim,) if self.name == "linear" else self.shape
+
+    @property
+    def task_size(self) -> int | None:
+        """The examples of every task, for data that counts them as Bai et al.'s theory does, and not in shots."""
+        return self.n if self.name == "linear" else None
 
     @property
     def may_be_dealt(self) -> bool:
@@ -54,14 +102,9 @@ class DataSettings(Section):
 
     @property
     def has_classes(self) -> bool:
-        """Whether a task is images of a few classes. Otherwise it is `n` examples of one function to regress."""
-        return self.name != "linear"
+        """Whether a task is examples of a few classes. Otherwise it is examples of one function to regress."""
+        return self.outputs is None
 
     def task_shape(self, way: int, per_class: int) -> tuple[int, int]:
         """What a task of that shape comes to. Without classes, its examples count as one class."""
-        return (way, per_class) if self.has_classes else (1, self.n)
-
-
-def with_its_own_split(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's stored settings. Those from before `data.legacy` existed get it, since their classes were dealt so."""
-    return {**stored, "data": {"legacy": stored["data"]["name"] in DEALT, **stored["data"]}}
+        return (way, per_class) if self.has_classes else (1, self.task_size or per_class)

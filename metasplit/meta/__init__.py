@@ -1,8 +1,7 @@
 """Meta-learning as functions of tensors. Weights are (tasks, size) vectors, and nothing here reads a value back."""
 
-from metasplit.meta.inner import adapt
+from metasplit.meta.heads import adapt, ridge
 from metasplit.meta.method import Method
-from metasplit.meta.ridge_head import ridge
 from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.splits import Split, Window
 from metasplit.meta.task import Objective, Outcome, Task

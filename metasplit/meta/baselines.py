@@ -1,27 +1,23 @@
-"""The standard baselines. Each is written as a user would write it, against `metasplit.meta`'s public names."""
+"""The standard baselines."""
 
 import torch
 from torch import Tensor
 
+from metasplit.meta.heads import ClassMeansHead, one_hot, ridge
 from metasplit.meta.method import Method
-from metasplit.meta.ridge_head import ridge
-from metasplit.meta.task import Objective, Task
+from metasplit.meta.task import Task
 
 
 class ProtoNet(Method):
     """The nearest class mean, by `scale` times the squared distance (Snell et al. 2017)."""
 
-    refuses_penalty = True
-    uses_solver = takes_inner_steps = False
+    unused_settings = frozenset({"lam", "inner", "cg"})
 
     def __init__(self, scale: float = 1.0) -> None:
-        self._scale = _positive("scale", scale)
+        self._head = ClassMeansHead(_positive("scale", scale))
 
     def adapt(self, task: Task, w0: Tensor) -> Tensor:
-        members = _one_hot(task.inner, w0).mT
-        means = members @ task.inner.features(w0) / members.sum(2, keepdim=True)
-        # −‖φ − c‖² is 2c·φ − ‖c‖², less a term that is the same for every class.
-        return task.inner.with_head(w0, 2 * self._scale * means, -self._scale * means.square().sum(2))
+        return self._head.fit(task.inner, w0)
 
 
 class R2D2(Method):
@@ -31,7 +27,7 @@ class R2D2(Method):
     """
 
     needs_penalty = True
-    uses_solver = takes_inner_steps = False
+    unused_settings = frozenset({"inner", "cg"})
 
     def __init__(self, scale: float = 10.0) -> None:
         self._scale = _positive("scale", scale)
@@ -40,7 +36,7 @@ class R2D2(Method):
         return {"log_lam_factor": w0.new_zeros(()), "log_scale_factor": w0.new_zeros(())}
 
     def adapt(self, task: Task, w0: Tensor) -> Tensor:
-        targets, features = _one_hot(task.inner, w0), task.inner.features(w0)
+        targets, features = one_hot(task.inner.targets, task.inner.classes, w0.dtype), task.inner.features(w0)
         features = torch.cat([features, torch.ones_like(features[..., :1])], dim=2)
         head = ridge(features, targets, task.lam * task.state["log_lam_factor"].exp())
         head = head * self._scale * task.state["log_scale_factor"].exp()[:, None, None]
@@ -50,8 +46,7 @@ class R2D2(Method):
 class MetaSGD(Method):
     """MAML with a learned rate for each weight, which starts at `inner.lr` (Li et al. 2017)."""
 
-    refuses_penalty = plain_sgd = True
-    uses_solver = False
+    unused_settings = frozenset({"lam", "inner.optimizer", "cg"})
 
     def initial_state(self, w0: Tensor) -> dict[str, Tensor]:
         return {"rate_offsets": torch.zeros_like(w0)}
@@ -68,11 +63,7 @@ class MetaSGD(Method):
 class Baseline(Method):
     """No episodes: a head is fitted to the features that pre-training gave (Chen et al. 2019)."""
 
-    uses_solver = trains_on_episodes = False
-
-
-def _one_hot(examples: Objective, like: Tensor) -> Tensor:
-    return (examples.targets[..., None] == torch.arange(examples.classes, device=like.device)).to(like.dtype)
+    unused_settings = frozenset({"steps", "cg"})
 
 
 def _positive(name: str, value: float) -> float:

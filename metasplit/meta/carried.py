@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from metasplit.meta.settings import InnerSettings
+
 MOMENT, STEPS = "inner.second_moment", "inner.steps_taken"
+
+
+def carries_moment(loop: InnerSettings) -> bool:
+    return loop.optimizer == "adam-carried"
 
 
 @dataclass
@@ -16,8 +22,8 @@ class CarriedMoment:
     end: dict[str, Tensor] | None = None
 
     @staticmethod
-    def initial(w0: Tensor) -> dict[str, Tensor]:
-        return {MOMENT: torch.zeros_like(w0), STEPS: w0.new_zeros(())}
+    def initial(w0: Tensor, loop: InnerSettings) -> dict[str, Tensor]:
+        return {MOMENT: torch.zeros_like(w0), STEPS: w0.new_zeros(())} if carries_moment(loop) else {}
 
     @property
     def second_moment(self) -> Tensor:

@@ -5,20 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from metasplit.meta.ridge_head import fit_head
 from metasplit.meta.settings import InnerSettings
 from metasplit.meta.task import Objective, Task
 from metasplit.meta.update import Descent, Step, update
 
 
-def adapt(task: Task, w0: Tensor, differentiable: bool = False) -> tuple[Tensor, Tensor | None]:
-    """The adapted weights and, for a full batch, the lowest objective met before the last step.
-
-    With `differentiable`, the weights keep their graph back to w0, and the safeguard is off.
-    """
+def descend(task: Task, w0: Tensor, differentiable: bool) -> tuple[Tensor, Tensor | None]:
+    """The weights after the steps and, for a full batch, the lowest objective met before the last."""
     loop = task.loop
-    if loop.optimizer == "ridge":
-        return fit_head(task, w0 if differentiable or not w0.requires_grad else w0.detach()), None
     count = minibatch_size(loop, task.inner.size)
     guarded = loop.safeguard and count is None and not differentiable
     objective = task.inner.of_head(w0) if task.head_only and task.adapted is not None else task.inner
@@ -47,7 +41,7 @@ def minibatch_size(loop: InnerSettings, examples: int) -> int | None:
 
 def _adams_start(task: Task, w0: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The second moment, which SGD lacks, and the steps behind a carried one."""
-    if task.loop.optimizer == "adam-carried" and task.carried:
+    if task.carried:
         return task.carried.second_moment, task.carried.steps
     return None if task.loop.optimizer == "sgd" else torch.zeros_like(w0), None
 

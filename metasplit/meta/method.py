@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metasplit.meta import inner
+from metasplit.meta import heads
 from metasplit.meta.settings import SplitKind
 from metasplit.meta.splits import Split, SplitRequest
 from metasplit.meta.task import Outcome, Task
@@ -25,25 +25,16 @@ class Method:
     """Raise it with a correction, and the runs made before no longer count as done."""
     needs_penalty = False
     """Whether `lam` must be above 0."""
-    refuses_penalty = False
-    """Whether `lam` must be 0."""
-    assumes_minimum = False
-    """Whether to warn when the inner loop ends far from one."""
-    uses_solver = True
-    """Whether `cg.*` matter, and so belong to the identity of a run."""
-    uses_outer_loss = True
-    """If not, it cannot use a split."""
-    takes_inner_steps = True
-    """Whether `inner.*` and `eval.inner_steps` matter, and so belong to the identity of a run."""
-    trains_on_episodes = True
-    """If not, `steps` is taken as 0, and the method is its test-time adaptation alone."""
-    plain_sgd = False
-    """Whether its inner steps are SGD at a fixed rate, without the safeguard."""
+    unused_settings: frozenset[str] = frozenset()
+    """Among `lam`, `inner`, `inner.optimizer`, `cg`, `split_ratio` and `steps`, those that mean nothing to it.
+
+    A user's method need not say: `train` finds out which of `lam`, `inner` and `cg` it reads.
+    """
 
     @property
     def learns_shared_weights(self) -> bool:
         """Whether weights that do not adapt get a gradient."""
-        return self.uses_outer_loss
+        return "split_ratio" not in self.unused_settings  # without an outer loss, nothing reaches them
 
     @property
     def uses_inner_loop(self) -> bool:
@@ -63,7 +54,7 @@ class Method:
 
     def adapt(self, task: Task, w0: Tensor) -> Tensor:
         """The weights for `task.inner`, in validation, testing and prediction. By default, those of the inner loop."""
-        return inner.adapt(task, w0, differentiable=w0.requires_grad)[0]
+        return heads.adapt(task, w0, differentiable=w0.requires_grad)[0]
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
         """By default, the exact gradient of the outer loss through `adapt`, for w0 and the state."""

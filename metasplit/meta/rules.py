@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from metasplit.meta.baselines import R2D2, Baseline, MetaSGD, ProtoNet
-from metasplit.meta.inner import adapt
+from metasplit.meta.heads import adapt, head_of
 from metasplit.meta.method import Method
-from metasplit.meta.ridge_head import exact_gradient
 from metasplit.meta.solver import conjugate_gradient, gauss_newton_product, hessian_product
 from metasplit.meta.task import Outcome, Task
 
@@ -14,12 +13,12 @@ from metasplit.meta.task import Outcome, Task
 class Envelope(Method):
     """λ(w0 − w*), the gradient of the inner problem's own minimum (Meta-MinibatchProx, Zhou et al. 2019)."""
 
-    needs_penalty = assumes_minimum = learns_shared_weights = True
-    uses_solver = uses_outer_loss = False
+    needs_penalty = learns_shared_weights = True
+    unused_settings = frozenset({"cg", "split_ratio"})
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
-        if task.loop.optimizer == "ridge":
-            return exact_gradient(task, w0, envelope=True)
+        if exact := head_of(task.loop).exact_gradient(task, w0, envelope=True):
+            return exact
         weights, lowest = adapt(task, w0)
         gradient = task.lam * (w0 - weights)
         if task.adapted is not None:  # a shared weight acts on the minimum through the loss alone
@@ -30,11 +29,11 @@ class Envelope(Method):
 class Implicit(Method):
     """(I + C/(λ + damping))⁻¹ ∇L_outer(w*), by conjugate gradient (iMAML, Rajeswaran et al. 2019)."""
 
-    needs_penalty = assumes_minimum = True
+    needs_penalty = True
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
-        if task.loop.optimizer == "ridge":
-            return exact_gradient(task, w0, envelope=False)
+        if exact := head_of(task.loop).exact_gradient(task, w0, envelope=False):
+            return exact
         weights, lowest = adapt(task, w0)
         _, gradient = task.outer.loss_and_gradient(weights)
         if task.solver.steps == 0:
@@ -60,8 +59,7 @@ class Implicit(Method):
 class Reptile(Method):
     """w0 − w (Nichol et al. 2018)."""
 
-    refuses_penalty = True
-    uses_solver = uses_outer_loss = False
+    unused_settings = frozenset({"lam", "cg", "split_ratio"})
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
         weights, lowest = adapt(task, w0)
@@ -71,8 +69,7 @@ class Reptile(Method):
 class Unrolled(Method):
     """The exact gradient of the outer loss through every inner step (MAML, Finn et al. 2017)."""
 
-    plain_sgd = True
-    uses_solver = False
+    unused_settings = frozenset({"inner.optimizer", "cg"})
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
         w0 = w0.detach().requires_grad_()
@@ -86,8 +83,7 @@ class Unrolled(Method):
 class FirstOrder(Method):
     """∇L_outer(w), as if w − w0 did not depend on w0."""
 
-    plain_sgd = True
-    uses_solver = False
+    unused_settings = frozenset({"inner.optimizer", "cg"})
 
     def gradient(self, task: Task, w0: Tensor) -> Outcome:
         weights, lowest = adapt(task, w0)

@@ -43,10 +43,13 @@ class Objective(Protocol):
     def outputs(self, weights: Tensor) -> Tensor: ...
 
     def residuals(self, outputs: Tensor) -> Tensor:
-        """y − ŷ, as (tasks, examples, outputs). y is one-hot, and is centred where the features are."""
+        """y − ŷ, as (tasks, examples, outputs). A label's y is one-hot, and is centred where the features are."""
 
     def loss_of(self, outputs: Tensor) -> Tensor:
-        """The model's own loss or, with `inner.optimizer=ridge`, the squared one."""
+        """The head's loss, which for the ridge head is the squared one."""
+
+    def model_loss(self, outputs: Tensor) -> Tensor:
+        """The model's own, whatever the head."""
 
     def loss(self, weights: Tensor) -> Tensor:
         """(tasks,), and twice differentiable."""

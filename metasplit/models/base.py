@@ -1,7 +1,7 @@
 """The contract that every model meets: a backbone that gives features, and a linear head on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
-from metasplit.meta.ridge_head import linear_head
+from metasplit.meta.heads import linear_head
 from metasplit.meta.task import Product
 from metasplit.meta.update import Update, update
-from metasplit.models.prior import Prior
 
 Weights = dict[str, Tensor]
+NO_HEAD = "This method needs features and a head, which this model does not have. Use another."
 
 
 class Model(ABC):
@@ -38,9 +38,6 @@ class Model(ABC):
     tasks_at_once: int | None = None
     """How many tasks to compute together, where that does not depend on the device."""
 
-    prior: Prior | None = None
-    """What a batch's statistics are pooled with, once it is measured or loaded."""
-
     @property
     def readout(self) -> tuple[str, ...]:
         """The weights that are applied to the features: the head, or a regression's one vector."""
@@ -61,10 +58,14 @@ class Model(ABC):
 
     def features(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
         """The backbone: (tasks, examples, features), normalised with the batch's statistics or those of another."""
-        raise MetasplitError("This method needs features and a head, which this model does not have. Use another.")
+        raise MetasplitError(NO_HEAD)
 
     def forward(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
         return linear_head(self.features(weights, batch, statistics_from), *(weights[name] for name in self.head))
+
+    def feature_mean(self, features: Tensor) -> Tensor:
+        """What a support's features are centred on."""
+        return features.mean(1, keepdim=True)
 
     def fused_features(self, vector: Tensor, batch: Any, unflatten: Callable[[Tensor], Weights]) -> Tensor | None:
         """A shortcut, where there is one, to `features` at flattened weights. It is slower for second derivatives."""
@@ -87,8 +88,8 @@ class Model(ABC):
         return update
 
     def as_module(self, weights: Weights, support: Tensor) -> nn.Module:
-        """A module with one task's weights, and the statistics of `support`: (N, C, H, W) from 0 to 1, as it takes."""
-        raise MetasplitError("This model does not classify images. Give a run on images.")
+        """A module with one task's weights and the statistics of `support`. Pictures are (N, C, H, W) from 0 to 1."""
+        raise MetasplitError("This model is not a classifier. Give a run on classes.")
 
     def weight_dtype(self, activations: torch.dtype) -> torch.dtype:
         return torch.promote_types(activations, torch.float32)
@@ -104,12 +105,14 @@ class Model(ABC):
     def load_fixed_state(self, state: Weights) -> None:
         return None
 
-    def measure_prior(self, weights: Weights, batches: Iterable[Tensor]) -> None:
-        """Sets `prior`, from one task's weights and equally large inputs of one task."""
-        raise NotImplementedError
+    def complete_fixed_state(self, weights: Weights, draw: Callable[[int, int], Tensor]) -> None:
+        """Before the first episode, from `draw(index, count)`, which gives training examples as one task's inputs."""
+        return None
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each example, (tasks, examples)."""
+        """The loss of each example, (tasks, examples): cross-entropy for labels, and otherwise ½‖ŷ − y‖²."""
+        if targets.is_floating_point():
+            return (outputs - targets.to(outputs.dtype)).square().sum(-1) / 2
         # The gradient of `gather` is a scatter_add, whose deterministic form older torch cannot capture.
         right = targets[..., None] == torch.arange(outputs.shape[-1], device=outputs.device)
         return -torch.where(right, F.log_softmax(outputs, dim=-1), 0).sum(-1)
@@ -120,4 +123,4 @@ class Model(ABC):
 
     def accuracy(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
         """The share of right answers in each task, or None where there are no classes."""
-        return (outputs.argmax(-1) == targets).to(outputs.dtype).mean(-1)
+        return None if targets.is_floating_point() else (outputs.argmax(-1) == targets).to(outputs.dtype).mean(-1)

@@ -1,6 +1,6 @@
 """The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Body, KeptPass, Kernels
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
-from metasplit.models.prior import FEATURE_MEAN, Prior, statistics_over
+from metasplit.models.prior import BATCH, BATCHES, FEATURE_MEAN, Prior, statistics_over
 
 Statistics = list[tuple[Tensor, Tensor]]
 """The mean and variance at each batch norm, as (tasks, filters)."""
@@ -68,6 +68,7 @@ class Conv4(Model):
         self._dtype = dtype
         self._kernels = kernels or PortableKernels()
         self._prior_images, self._device = prior_images, device
+        self.prior: Prior | None = None
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         with torch.random.fork_rng(devices=[]):
@@ -88,6 +89,10 @@ class Conv4(Model):
         else:
             maps, _ = self._blocks(weights, batch, self._blocks(weights, statistics_from)[1])
         return _as_features(maps, weights["head.weight"])
+
+    def feature_mean(self, features: Tensor) -> Tensor:
+        mean = super().feature_mean(features)
+        return self.prior.pooled_features(mean, features.shape[1]) if self.prior else mean
 
     def fused_features(
         self, vector: Tensor, batch: PreparedImages, unflatten: Callable[[Tensor], Weights]
@@ -138,10 +143,13 @@ class Conv4(Model):
         self.prior = Prior(self._prior_images, placed) if placed and self._prior_images else None
 
     @torch.no_grad()
-    def measure_prior(self, weights: Weights, batches: Iterable[Tensor]) -> None:
-        self.prior, one_task, features, statistics = None, {k: v[None] for k, v in weights.items()}, [], []
-        for inputs in batches:
-            maps, used = self._blocks(one_task, self.prepare(inputs, precise=True))
+    def complete_fixed_state(self, weights: Weights, draw: Callable[[int, int], Tensor]) -> None:
+        """Measures the prior, unless a checkpoint has brought one."""
+        if self.prior or not self._prior_images:
+            return
+        one_task, features, statistics = {k: v[None] for k, v in weights.items()}, [], []
+        for index in range(BATCHES):
+            maps, used = self._blocks(one_task, self.prepare(draw(index, BATCH), precise=True))
             features.append(maps.mean(0).flatten())
             statistics.append(torch.stack([torch.cat(pair) for pair in used]))
         state = {FEATURE_MEAN: torch.stack(features).mean(0)}

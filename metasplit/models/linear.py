@@ -30,6 +30,3 @@ class Linear(Model):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets.to(outputs.dtype)).square() / 2
-
-    def accuracy(self, outputs: Tensor, targets: Tensor) -> None:
-        return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 FEATURE_MEAN = "feature_mean"
+BATCHES, BATCH = 16, 32  # that it is measured on
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Prior:
         share = self.share(count)
         between = share * (1 - share) * (mean - own_mean).square()
         return mean.lerp(own_mean, share), variance.lerp(own_variance, share) + between
+
+    def pooled_features(self, mean: Tensor, count: int) -> Tensor:
+        return mean.lerp(self.state[FEATURE_MEAN].to(mean.dtype), self.share(count))
 
     def fix_statistics(self, network: nn.Module, support: Tensor) -> nn.Module:
         """Changes a sequence of layers so that its batch norms always use the statistics of `support` and the prior."""

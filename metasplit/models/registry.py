@@ -1,5 +1,6 @@
 """Every model that `model=` can name."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,11 +13,16 @@ from metasplit.importing import locate
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4, conv4_kernels
 from metasplit.models.custom import CustomModel, instantiate
+from metasplit.models.dense import Perceptron, Projection
 from metasplit.models.linear import Linear
 from metasplit.models.plain_conv4 import BLOCKS
 from metasplit.models.resnet12 import resnet12
-from metasplit.models.settings import CONV4_KEYS, ModelSettings
+from metasplit.models.settings import CONV4_KEYS, ModelSettings, PerceptronSettings
 from metasplit.models.timm_models import completed, timm_arguments
+from metasplit.schema import build
+
+WIDEST_PROJECTION = 8192
+FOR_PICTURES = ("conv4", "resnet12", "timm")
 
 
 class Context(NamedTuple):
@@ -24,8 +30,9 @@ class Context(NamedTuple):
 
     channels: int
     size: int
-    dim: int
-    """Of an input that is not an image."""
+    array_shape: tuple[int, ...] | None
+    """Of an input that is not a picture."""
+    has_classes: bool
     seed: int
     device: torch.device
     dtype: torch.dtype
@@ -37,10 +44,7 @@ class Context(NamedTuple):
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
-    own = {key: getattr(settings, key) for key in (*CONV4_KEYS, "feature_length")}
-    if settings != ModelSettings(**own):
-        keys = ", ".join(f"model.{key}" for key in own)
-        raise MetasplitError(f"model=conv4 takes only {keys}. The other model keys need model._target_.")
+    _refuse_module_keys(settings)
     if context.size < 2**BLOCKS:
         raise MetasplitError(
             f"data.size={context.size} is too small for Conv-4, which halves it four times. Use {2**BLOCKS} or more."
@@ -53,7 +57,32 @@ def _conv4(settings: ModelSettings, context: Context) -> Model:
 def _linear(settings: ModelSettings, context: Context) -> Model:
     if given := [key for key in ("feature_length", "feature_blur", "prior_images") if getattr(settings, key)]:
         raise MetasplitError(f"model=linear has no learned features. Drop model.{given[0]}.")
-    return Linear(context.dim, context.dtype)
+    return Linear(math.prod(context.array_shape or ()), context.dtype)
+
+
+def _projection(settings: ModelSettings, context: Context) -> Model:
+    _refuse_module_keys(settings)
+    if context.array_shape is None:
+        raise MetasplitError("model=projection takes vectors, and this data has pictures. Add encoder=dinov2.")
+    if (size := math.prod(context.array_shape)) > WIDEST_PROJECTION:
+        raise MetasplitError(
+            f"model=projection would need {size:,} × {size:,} weights for examples of shape {context.array_shape}. "
+            "Use model=mlp, or a model of your own."
+        )
+    return Projection(size, context.dtype, context.has_classes)
+
+
+def _mlp(settings: ModelSettings, context: Context) -> Model:
+    _refuse_module_keys(replace(settings, args={}))
+    size = math.prod(context.array_shape or (context.channels, context.size, context.size))
+    widths = build(PerceptronSettings, settings.args).widths or [min(max(size, 40), 256)] * 2
+    return Perceptron([size, *widths], context.dtype, context.array_shape is None, context.has_classes)
+
+
+def _refuse_module_keys(settings: ModelSettings) -> None:
+    own = {key: getattr(settings, key) for key in ("name", *CONV4_KEYS, "feature_length")}
+    if given := [key for key, value in vars(ModelSettings(**own)).items() if getattr(settings, key) != value]:
+        raise MetasplitError(f"model={settings.name} does not take model.{given[0]}, which needs model._target_.")
 
 
 def _resnet12(settings: ModelSettings, context: Context) -> Model:
@@ -75,6 +104,8 @@ def _module(settings: ModelSettings, context: Context, module: nn.Module | None 
 MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
     "conv4": _conv4,
     "linear": _linear,
+    "mlp": _mlp,
+    "projection": _projection,
     "resnet12": _resnet12,
     "timm": _timm,
 }
@@ -87,5 +118,10 @@ def build_model(settings: ModelSettings, context: Context) -> Model:
         raise MetasplitError(
             f"model={settings.name} needs model._target_, the dotted path of a class or function that gives an "
             "nn.Module."
+        )
+    if settings.name in FOR_PICTURES and context.array_shape is not None:
+        raise MetasplitError(
+            f"model={settings.name} takes pictures, and here it would get arrays of shape {context.array_shape}. Use "
+            "model=projection, model=mlp or a model of your own."
         )
     return MODELS[settings.name](settings, context)

@@ -10,14 +10,14 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
 from torch.utils.tensorboard.summary import hparams, image, scalar
 
-from metasplit.data.episodes import Batch
 from metasplit.data.images import picture_grid
 
 # One schema for all methods: TensorBoard takes its columns from whichever run it reads first.
 TEXT_COLUMNS = (
-    *("method.name", "data.name", "model.name", "inner.optimizer", "outer.optimizer", "outer.schedule"),
+    *("method.name", "data.name", "model.name", "encoder.name", "inner.optimizer", "outer.optimizer", "outer.schedule"),
     *("cg.curvature", "eval.batch_norm", "precision"),
 )
 NUMBER_COLUMNS = (
@@ -42,16 +42,16 @@ class Board:
         # A killed run logged past its checkpoint; the start hides those points, which are about to be logged again.
         self._add(resumed_from + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def describe(self, described: Mapping[str, Any], episode: Batch, way: int) -> None:
-        """The hyper-parameters (0 or "-" where null or unused), and an episode with a class in each column."""
+    def describe(self, described: Mapping[str, Any], episode: Tensor | None, way: int) -> None:
+        """The hyper-parameters (0 or "-" where null or unused), and a task's pictures, a class in each column."""
         if self._path is None:
             return
         values: dict[str, Any] = {key: str(described.get(key, "-")) for key in TEXT_COLUMNS}
         values |= {key: float(described.get(key) or 0) for key in NUMBER_COLUMNS}
         for summary in hparams(values, dict.fromkeys(METRICS, 0)):
             self._add(0, summary=summary)
-        if episode.inputs.ndim == 5:
-            picture = picture_grid(episode.inputs[0].cpu().numpy(), way)
+        if episode is not None:
+            picture = picture_grid(episode.cpu().numpy(), way)
             self._add(0, summary=image("episode", picture, dataformats="HWC"))
 
     def training(self, figures: Mapping[str, float], step: int) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from metasplit.config.composition import DEFAULT_RECIPE, GROUPS, departures, options, recipes
+from metasplit.config.composition import DEFAULT_RECIPE, choices_of, departures, recipes
 from metasplit.config.settings import Settings
-from metasplit.meta.carried import MOMENT, STEPS
+from metasplit.meta.carried import MOMENT, STEPS, carries_moment
+from metasplit.meta.heads import head_of
 from metasplit.runs.card_code import conv4_code
-from metasplit.runs.lineage import possible_leaks
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
 from metasplit.schema import as_typed, roles
 
@@ -18,7 +18,6 @@ IMAGENET = (
     "only non-commercial research and education. Keep to them when you use the weights."
 )
 ADAPTATION = "inner.optimizer", "inner.lr", "eval.inner_steps", "lam"
-WHERE_ABSENT = {"eval.test_queries": 1}
 OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
 
 
@@ -29,7 +28,7 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
     kind = "Pre-trained" if settings.pretrain.epochs and not card["best_step"] else f"`{card['method']}`"
     of_some_scores = [one for scored in card["evaluations"] for one in scored.get("warnings", [])]
     numbered = [one for one in dict.fromkeys(of_some_scores) if one not in card["warnings"]]
-    leaks = dict.fromkeys(reason for scored in (card, *card["evaluations"]) for reason in possible_leaks(scored))
+    leaks = dict.fromkeys(reason for scored in (card, *card["evaluations"]) for reason in scored["possible_leaks"])
     parts = [
         f"# {name}",
         f"{kind} weights from metasplit {card['versions']['metasplit']}, made by",
@@ -58,8 +57,7 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
 
 def command_of(settings: Settings) -> str:
     """The shortest that gives these settings, from any recipe."""
-    named = {group: getattr(settings, group).name for group in GROUPS}
-    groups = {group: name for group, name in named.items() if name in options(group)}
+    groups = choices_of(settings)
     free = {key for key, role in roles(Settings).items() if not role.affects}
     usual, commands = roles(Settings), []
     for recipe in recipes().keys() - {DEFAULT_RECIPE}:
@@ -79,8 +77,8 @@ def _scores(card: dict[str, Any], numbered: list[str]) -> str:
     for one in own + card["evaluations"]:
         split, protocol = one["split"], one.get("protocol", {})
         way = one["way"] if protocol or split == "test" else card["identity"].get("eval.val_way") or one["way"]
-        used, usual = protocol and WHERE_ABSENT | protocol, WHERE_ABSENT | card["identity"] | card
-        changes = {key: value for key, value in used.items() if value != usual.get(key, value)}
+        usual = card["identity"] | card
+        changes = {key: value for key, value in protocol.items() if value != usual.get(key, value)}
         shown = ("way", "shot", "eval.batch_norm", "eval.episodes", "eval.val_way", "eval.test")
         others = [f"`{key}={as_typed(value)}`" for key, value in changes.items() if key not in shown]
         others += [f"**warning {k}**" for k, warning in enumerate(numbered, 1) if warning in one.get("warnings", [])]
@@ -89,7 +87,7 @@ def _scores(card: dict[str, Any], numbered: list[str]) -> str:
         both = {"transductive": one.get(f"{split}_transductive"), one["batch_norm"]: one[split]}
         for batch_norm, scores in both.items():
             if scores:
-                figure = _figure(scores) + "‡" * bool(possible_leaks(card) or possible_leaks(one))
+                figure = _figure(scores) + "‡" * bool(card["possible_leaks"] or one["possible_leaks"])
                 task = one["data"], split, way, one["shot"], batch_norm, scores["episodes"]
                 rows.append([*("" if cell is None else str(cell) for cell in task), figure, " ".join(others)])
     header = ["data", "classes", "way", "shot", "batch norm", "episodes", "accuracy in %, 95% interval", "with"]
@@ -104,7 +102,7 @@ def _figure(scores: dict[str, Any]) -> str:
 def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     model, data, parts = settings.model, settings.data, []
     if model.is_built_in("conv4"):
-        is_ridge = settings.inner.optimizer == "ridge" and settings.method.rule in ("envelope", "implicit")
+        is_ridge = not head_of(settings.inner).takes_steps and settings.method.rule in ("envelope", "implicit")
         classifies = is_ridge and not (settings.outer.learn_head or card["identity"].get("init_from"))
         parts += [
             f"This code needs only PyTorch. Its images are (N, {data.channels}, {data.size}, {data.size}) from 0 to 1: "
@@ -123,7 +121,7 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
         )
     if card["has_method_state"]:
         parts.append("`method_state.pt` has what the method learned besides.")
-    if card["has_method_state"] and card["identity"].get("inner.optimizer") == "adam-carried":
+    if card["has_method_state"] and carries_moment(settings.inner):
         parts.append(
             f"The scores need Adam, with β1 = 0, to start each task from `{MOMENT}` and `{STEPS}` in that file. The "
             "first is its `exp_avg_sq`, as one vector in the order of the weights."

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from metasplit.config.identity import weights_fingerprint
 from metasplit.config.settings import Settings
-from metasplit.data.settings import with_its_own_split
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, check_version, write_atomically
 from metasplit.models.base import Weights
-from metasplit.models.problem import Learned
+from metasplit.models.meta_model import Learned
+from metasplit.runs.migration import completed
 from metasplit.runs.progress import Progress
 from metasplit.runs.seen_classes import Seen
 from metasplit.schema import build
 
 EXPORTED_WEIGHTS, EXPORTED_STATE, EXPORTED_CLASSES = "weights.pt", "method_state.pt", "seen_classes.json"
+FIXED, FIXED_APART_VERSION = "fixed.pt", 2  # an earlier release would load such a checkpoint without those weights
 FROM_THE_LAST = (
     "Restore it, or delete the results.json beside it and run its train command again, which goes on from last.pt."
 )
@@ -38,8 +39,20 @@ class Checkpoint:
     seen: Seen | None = field(default=None, kw_only=True)
     """None in those of earlier releases, and of a pre-training, whose classes are in the record of each of its runs."""
 
-    def save(self, path: Path) -> None:
-        _save(self._stored(), path)
+    @staticmethod
+    def of(run: "Checkpoint", step: int, learned: Learned) -> "Checkpoint":
+        """That of the same run at another step."""
+        return Checkpoint(run.settings, run.precision, run.data_fingerprint, step, learned, run.fixed, seen=run.seen)
+
+    def save(self, path: Path, fixed_apart: str | None = None) -> None:
+        """With what `save_fixed` returned for this folder, the frozen weights are not written again."""
+        apart = {"format_version": FIXED_APART_VERSION, "fixed": {}, "fixed_apart": fixed_apart} if fixed_apart else {}
+        _save(self._stored() | apart, path)
+
+    def save_fixed(self, folder: Path) -> str:
+        fingerprint = weights_fingerprint(self.fixed)
+        _save({"fixed": self.fixed, "fingerprint": fingerprint}, folder / FIXED)
+        return fingerprint
 
     def export(self, folder: Path) -> None:
         # They are views of one vector, all of which each file would hold.
@@ -60,7 +73,7 @@ class Checkpoint:
             if weights_fingerprint(weights | fixed | state) != card["weights_fingerprint"]:
                 raise ValueError("other weights")
             described = (
-                build(Settings, with_its_own_split(card["settings"])),
+                build(Settings, card["settings"], stored=True),
                 card["precision"],
                 card["data_fingerprint"],
                 card["best_step"],
@@ -82,7 +95,9 @@ class Checkpoint:
     def load(cls, path: Path) -> Self:
         try:
             stored = _load(path)
-            check_version(path, {"format_version": int(stored["format_version"])}, RUN_FORMAT_VERSION)
+            check_version(path, {"format_version": int(stored["format_version"])}, FIXED_APART_VERSION)
+            if "fixed_apart" in stored:
+                stored["fixed"] = _load_fixed(path, stored["fixed_apart"])
             return cls(**cls._fields(stored))
         except (MetasplitError, MemoryError):
             raise
@@ -112,7 +127,7 @@ class Checkpoint:
     def _fields(cls, stored: dict[str, Any]) -> dict[str, Any]:
         return {
             **{key: stored[key] for key in ("precision", "data_fingerprint", "step", "fixed")},
-            "settings": build(Settings, with_its_own_split(stored["settings"])),
+            "settings": build(Settings, completed(stored)["settings"], stored=True),
             "learned": Learned(_tensors(stored["weights"]), _tensors(stored.get("method_state", {}))),
             "seen": Seen.from_stored(stored["seen"]) if stored.get("seen") else None,
         }
@@ -146,6 +161,16 @@ def _save(content: dict[str, Any], path: Path) -> None:
 
 def _load(path: Path) -> dict[str, Any]:
     return torch.load(_verified(path), map_location="cpu", weights_only=True)
+
+
+def _load_fixed(checkpoint: Path, fingerprint: str) -> Weights:
+    path = checkpoint.with_name(FIXED)
+    stored = _load(path) if path.is_file() else {}
+    if stored.get("fingerprint") != fingerprint:
+        raise MetasplitError(
+            f"{checkpoint} has its frozen weights in {FIXED}, which is missing or another run's. Restore it."
+        )
+    return stored["fixed"]
 
 
 def _verified(path: Path) -> io.BytesIO:

@@ -14,7 +14,7 @@ from metasplit.runs.card import card_text
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.shipped import CARD
 
-SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings", "left_out_classes")
+SCORED = ("data", "split", "way", "shot", "batch_norm", "protocol", "warnings", "possible_leaks", "left_out_classes")
 
 
 def export_run(run: RunFolder, output: Path) -> None:

@@ -8,23 +8,62 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_atomically, write_json
 from metasplit.locks import locked
 from metasplit.runs.checkpoint import FROM_THE_LAST, Checkpoint
+from metasplit.runs.migration import completed
 from metasplit.runs.shipped import CARD, SHIPPED, shipped_folder
 
-IDENTITY = ("method.name", "method.split", "data.name", "n1", "n2", "lam", "seed", "steps", "meta_batch", "init_from")
 # What every release has written, and readers rely on.
-FIELDS: dict[str, dict[str, Any]] = {
-    "results.json": {"identity": dict, "val": dict, "test": dict | None, "diagnostics": dict, "data_details": dict}
-    | {"warnings": list, "val_history": list, "best_step": int, "precision": str, "batch_norm": str},
-    "run.json": {"identity": dict, "settings": dict},
-    "episodes.json": {"val": dict},
+IDENTITY = ("method.name", "method.split", "data.name", "model.name", "n1", "n2", "seed", "steps", "meta_batch")
+
+
+class _Identified(BaseModel, strict=True, defer_build=True):
+    identity: dict[str, Any]
+
+    @field_validator("identity")
+    @classmethod
+    def _is_whole(cls, identity: dict[str, Any]) -> dict[str, Any]:
+        if lacking := [key for key in (*IDENTITY, "init_from") if key not in identity]:
+            raise PydanticCustomError("lacking", lacking[0])
+        return identity
+
+
+class _Description(_Identified):
+    settings: dict[str, Any]
+
+
+class _Results(_Identified):
+    val: dict[str, Any]
+    test: dict[str, Any] | None
+    diagnostics: dict[str, Any]
+    data_details: dict[str, Any]
+    warnings: list[str]
+    val_history: list[Any]
+    best_step: int
+    precision: str
+    batch_norm: str
+
+
+class _Card(_Results, _Description):
+    evaluations: list[dict[str, Any]]
+
+
+class _Episodes(BaseModel, strict=True, defer_build=True):
+    val: dict[str, Any]
+
+
+FORMS: dict[str, type[BaseModel]] = {
+    "results.json": _Results,
+    "run.json": _Description,
+    "episodes.json": _Episodes,
+    CARD: _Card,
 }
-FIELDS[CARD] = FIELDS["results.json"] | {"settings": dict, "evaluations": list}
 
 
 class RunFolder:
@@ -77,13 +116,16 @@ class RunFolder:
             CARD: "Export the run again.",
         }.get(path.name, "Restore it, or delete it.")
         content = read_versioned_json(path, RUN_FORMAT_VERSION, remedy)
-        fields = FIELDS.get(path.name, {})
-        lacking = [key for key, kind in fields.items() if not isinstance(content.get(key, ...), kind)]
-        if "identity" in fields and not lacking:
-            lacking = [f"identity.{key}" for key in IDENTITY if key not in content["identity"]]
-        if lacking:
-            raise MetasplitError(f"{path} is damaged: it has no usable {lacking[0]}. {remedy}")
-        return content
+        try:
+            if path.name in FORMS:
+                FORMS[path.name].model_validate(content)
+            return completed(content)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = f"{fault['loc'][0]}" + f".{fault['msg']}" * (fault["type"] == "lacking")
+            raise MetasplitError(f"{path} is damaged: it has no usable {key}. {remedy}") from None
+        except (AttributeError, KeyError, TypeError) as error:
+            raise MetasplitError(f"{path} is damaged ({error!r}). {remedy}") from error
 
     def describe(self, settings: Settings, description: dict[str, Any]) -> None:
         """`config.yaml` is for people. Programs read `run.json`, or the copy in a checkpoint."""
@@ -126,7 +168,8 @@ class RunFolder:
         results, settings = self.record(), best.settings
         stated = {key: getattr(settings, key) for key in ("lam", "seed", "steps", "meta_batch")}
         stated |= {"method.name": settings.method.name, "data.fingerprint": best.data_fingerprint}
-        if best.step != results["best_step"] or not stated.items() <= results["identity"].items():
+        differs = any(results["identity"].get(key, value) != value for key, value in stated.items())
+        if best.step != results["best_step"] or differs:
             raise MetasplitError(
                 f"{self.best} is not the checkpoint that {self.results.name} describes. {FROM_THE_LAST}"
             )

@@ -1,8 +1,7 @@
-"""What a run's weights have seen. Where that is not known, warnings say so, and `possible_leaks` reads them."""
+"""What a run's weights have seen."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,71 +9,27 @@ from typing import Any
 import torch
 
 from metasplit.config.settings import Settings
-from metasplit.config.setup import Setup
 from metasplit.data.episodes import ALL, EpisodeSource
-from metasplit.data.image_episodes import REPEATS_SCORED, ImageEpisodes
+from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.preparation import find_root
 from metasplit.data.settings import DataSettings
 from metasplit.data.store import MANIFEST, Store, read_manifest
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.custom import instantiate
-from metasplit.models.pretrained import SEEN_IMAGENET, is_pretrained
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
+from metasplit.runs.leaks import Leak, weights_from_outside
 from metasplit.runs.seen_classes import Seen, recorded, share_a_name
-from metasplit.schema import merge
 
-OTHER_DATA = "trained on other data or other splits"  # every release has put these words in its warning
-FROM_A_FILE = "began with weights from a file"
-NOT_DRAWN = "began with weights that its code loads or keeps"
-REASONS = {
-    SEEN_IMAGENET: "weights pretrained on ImageNet",
-    OTHER_DATA: "weights trained on classes that were not recorded",
-    FROM_A_FILE: "weights from a file whose classes are not known",
-    NOT_DRAWN: "weights that the model's code loads or keeps",
-    REPEATS_SCORED: "weights adapted to copies of their queries",
-}
-WEIGHTS_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".safetensors", ".npz", ".pkl")
-NOT_IN_IMAGENET = ("glyphs", "omniglot")
 CUT_FROM_IMAGENET = {"mini-imagenet", "tiered-imagenet"}
 TWO_SEEDS = (1, 2)
 
 
-def possible_leaks(record: Mapping[str, Any]) -> list[str]:
-    """Why the weights may have seen the scored classes, where that cannot be checked. Each reason is a noun phrase.
-
-    `record` is the content of a `results.json`, of a card or of an evaluation, from any release.
-    """
-    reasons = [reason for words, reason in REASONS.items() if any(words in one for one in record.get("warnings", []))]
-    if (identity := record.get("identity")) and "left_out_classes" not in record:  # it warned of fewer cases then
-        model = merge({}, {key: value for key, value in identity.items() if key.startswith("model.")})["model"]
-        outside = _outside(ModelSettings(model["name"], _target_=model.get("_target_"), args=model.get("args", {})))
-        reasons += [REASONS[SEEN_IMAGENET]] * ("imagenet" in outside and identity["data.name"] not in NOT_IN_IMAGENET)
-        reasons += [REASONS[FROM_A_FILE]] * ("file" in outside)
-    return list(dict.fromkeys(reasons))
-
-
-def leak_warnings(seen: Seen, setup: Setup, data_fingerprint: str) -> list[str]:
-    """Of what the weights have seen that cannot be compared with this data's classes."""
-    if not setup.settings.data.has_classes:
-        return []
-    warnings = setup.model_warnings()
-    if "imagenet" in seen.outside and not warnings and setup.settings.data.name not in NOT_IN_IMAGENET:
-        warnings.append(f"The model's pretrained weights have probably {SEEN_IMAGENET}, which may hold these classes.")
-    if "file" in seen.outside:
-        warnings.append(f"The model {FROM_A_FILE}, which may have been trained on these classes.")
-    if "code" in seen.outside:
-        warnings.append(f"The model {NOT_DRAWN}, which may have been trained on these classes.")
-    if set(seen.unrecorded) - {data_fingerprint}:
-        warnings.append(f"These weights were {OTHER_DATA}, whose classes cannot be compared with these.")
-    return warnings
-
-
 def seen_in_training(settings: Settings, episodes: EpisodeSource, pretrains: bool) -> Seen:
     """What this run adds to the record of the weights that it starts from."""
-    seen = Seen(outside=_outside(settings.model) or ("code",) * _brings_weights(settings.model))
+    seen = Seen(outside=weights_from_outside(settings.model) or ("code",) * _brings_weights(settings.model))
     if settings.data.has_classes and (settings.steps or pretrains or settings.model.has("prior_images")):
         seen |= _classes_of(episodes, place_of(settings.data), validates=settings.steps > 0)
     return seen
@@ -88,9 +43,9 @@ def seen_by(checkpoint: Checkpoint, folder: RunFolder, cache: str) -> Seen:
     if checkpoint.seen is not None:
         return checkpoint.seen
     settings, record = checkpoint.settings, folder.record()
-    reasons, has_learned = possible_leaks(record), settings.steps or settings.pretrain.epochs
-    seen = Seen(outside=_outside(settings.model) + ("imagenet",) * (REASONS[SEEN_IMAGENET] in reasons))
-    if REASONS[OTHER_DATA] in reasons:
+    reasons, has_learned = record["possible_leaks"], settings.steps or settings.pretrain.epochs
+    seen = Seen(outside=weights_from_outside(settings.model) + ("imagenet",) * (Leak.IMAGENET in reasons))
+    if Leak.OTHER_DATA in reasons:
         seen |= Seen(unrecorded=("that of its init_from",))
     if settings.data.has_classes and (has_learned or settings.model.has("prior_images") or settings.init_from):
         seen |= _from_the_caches(checkpoint, cache) or Seen(unrecorded=(checkpoint.data_fingerprint,))
@@ -112,7 +67,7 @@ def beside(seen: Seen, episodes: EpisodeSource, data: DataSettings, trained_on: 
 
 def place_of(data: DataSettings) -> str:
     """Within one place, a class's number stays its name when pictures or classes are added."""
-    if data.is_generated or data.name == "taskset":
+    if data.is_generated or data.is_given:
         return f"{data.name} {data.seed}"
     return str(find_root(data))
 
@@ -121,12 +76,6 @@ def _classes_of(episodes: EpisodeSource, place: str, validates: bool) -> Seen:
     if not (trained := episodes.classes("train")):
         return Seen(unrecorded=(episodes.fingerprint,))
     return Seen(recorded(trained, place), recorded(episodes.classes("val") if validates else [], place))
-
-
-def _outside(model: ModelSettings) -> tuple[str, ...]:
-    if is_pretrained(model):
-        return ("imagenet",)
-    return ("file",) * any(text.lower().endswith(WEIGHTS_FILES) for text in _texts(model.args))
 
 
 def _brings_weights(model: ModelSettings) -> bool:
@@ -146,14 +95,6 @@ def _brings_weights(model: ModelSettings) -> bool:
     varied = [(one, other) for one, other in pairs if one.numel() and (one != one.flatten()[0]).any()]
     same = sum(one.numel() for one, other in varied if torch.equal(one, other))
     return tuple(seeds) == TWO_SEEDS and 2 * same > sum(one.numel() for one, _ in varied)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
-    elif isinstance(value, str):
-        yield value
 
 
 def _from_the_caches(checkpoint: Checkpoint, cache: str) -> Seen | None:

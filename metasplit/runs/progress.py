@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from metasplit.models.problem import Learned
+from metasplit.models.meta_model import Learned
+
+PREVIOUS_BEST = "displaced"  # its key on disk
 
 
 class Validation(NamedTuple):
@@ -29,7 +31,7 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)
     """The summary of each validation."""
     best: Validation | None = None
-    displaced: Validation | None = None
+    previous_best: Validation | None = None
     """The best before the closing validation beat it. A longer run has no validation at that step."""
 
     @property
@@ -41,7 +43,7 @@ class Progress:
         self.history.append(validation.summary)
         if self.best and validation.merit <= self.best.merit:
             return False
-        self.best, self.displaced = validation, None if scheduled else self.best
+        self.best, self.previous_best = validation, None if scheduled else self.best
         return True
 
     def without_closing_validation(self) -> "Progress | None":
@@ -50,19 +52,19 @@ class Progress:
         if self.best and self.best.step != self.step:
             return replace(self, history=history)
         return (
-            replace(self, history=history, best=self.displaced, displaced=None)
-            if self.displaced or not history
+            replace(self, history=history, best=self.previous_best, previous_best=None)
+            if self.previous_best or not history
             else None
         )
 
     def stored(self) -> dict[str, Any]:
         counted = {"step": self.step, "seconds": self.seconds, "history": self.history}
-        return counted | _stored("best", self.best) | _stored("displaced", self.displaced)
+        return counted | _stored("best", self.best) | _stored(PREVIOUS_BEST, self.previous_best)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Progress":
         return cls(
-            stored["step"], stored["seconds"], stored["history"], _read("best", stored), _read("displaced", stored)
+            stored["step"], stored["seconds"], stored["history"], _read("best", stored), _read(PREVIOUS_BEST, stored)
         )
 
 

@@ -5,7 +5,8 @@ import importlib.metadata
 import platform
 from typing import Any
 
-from metasplit.config.setup import Setup
+from metasplit.config.components import Components
+from metasplit.config.identity import is_ignored
 from metasplit.data.episodes import EpisodeSource
 from metasplit.runs.progress import Progress
 from metasplit.runtime.executor import Executor
@@ -18,37 +19,42 @@ DIAGNOSTICS = (
 KEPT_THE_START = "Validation kept the weights from before the first task, so meta-training adds nothing to the scores."
 
 
-def describe_scoring(setup: Setup, episodes: EpisodeSource, executor: Executor, split: str) -> dict[str, Any]:
+def describe_scoring(components: Components, episodes: EpisodeSource, executor: Executor, split: str) -> dict[str, Any]:
     """What `train` and `evaluate` both record."""
-    settings, compute = setup.settings, setup.settings.compute
-    way, shot = settings.support_shape(split) if settings.data.has_classes else (None, None)
+    settings, compute = components.settings, components.settings.compute
+    way, shot = settings.support_shape(split)
     return {
         "method": settings.method.name,
         "data": settings.data.name,
-        "way": way,
-        "shot": shot,
-        "lam": settings.lam,
+        "way": way if settings.data.has_classes else None,
+        "shot": None if settings.data.task_size else shot,
+        "lam": None if is_ignored("lam", settings, components.algorithm) else settings.lam,
         "seed": settings.seed,
         "steps": settings.steps,
-        "batch_norm": settings.eval.batch_norm if setup.model.uses_batch_statistics else "inductive",
+        "batch_norm": settings.eval.batch_norm if components.model.uses_batch_statistics else "inductive",
         "data_fingerprint": episodes.fingerprint,
         "data_details": episodes.describe(),
-        **setup.hardware.describe(),
+        **components.hardware.describe(),
         "tf32": compute.tf32,
-        "deterministic": compute.deterministic or setup.hardware.device.type == "cpu",
+        "deterministic": compute.deterministic or components.hardware.device.type == "cpu",
         "cuda_graphs": executor.graph_states(),
-        "processes": Processes(setup.hardware.device).count,
+        "processes": Processes(components.hardware.device).count,
         "versions": versions(),
     }
 
 
 def describe_training(
-    setup: Setup, progress: Progress, best_step: int, resumed_from: int, skipped: int, diagnostics: dict[str, float]
+    components: Components,
+    progress: Progress,
+    best_step: int,
+    resumed_from: int,
+    skipped: int,
+    diagnostics: dict[str, float],
 ) -> dict[str, Any]:
     return {
-        "n1": setup.plan.n1,
-        "n2": setup.plan.n2,
-        "tasks": setup.settings.steps * setup.settings.meta_batch,
+        "n1": components.algorithm.n1,
+        "n2": components.algorithm.n2,
+        "tasks": components.settings.steps * components.settings.meta_batch,
         "best_step": best_step,
         "resumed_from_step": resumed_from,
         "skipped_steps": skipped,

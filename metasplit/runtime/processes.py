@@ -24,6 +24,7 @@ class Processes:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=timedelta(days=1))  # the first may be waiting for a lock
             atexit.register(_leave_the_group)
+        self.device = device
         self.count = dist.get_world_size() if launched else 1
         self.rank = dist.get_rank() if launched else 0
 

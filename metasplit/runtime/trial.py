@@ -15,7 +15,7 @@ from metasplit.models.conv4 import Conv4, Conv4Shape
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Kernels
 from metasplit.models.layout import Layout
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import ModelObjective, Network
 from metasplit.runtime.graphs import CudaCapture
 
 CONTINUOUS = ("output", "inductive output", "loss", "inner update")
@@ -72,7 +72,7 @@ class Trial:
         )
 
     def _objective(self, kernels: Kernels, dtype: torch.dtype) -> ModelObjective:
-        return ModelObjective(Conv4(*self._shape, dtype, kernels), self._layout, self._inputs, self._labels)
+        return ModelObjective(Network(Conv4(*self._shape, dtype, kernels), self._layout), self._inputs, self._labels)
 
     def _results(self, kernels: Kernels, dtype: torch.dtype, gradient_only: bool) -> dict[str, Tensor]:
         objective = self._objective(kernels, dtype)

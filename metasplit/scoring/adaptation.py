@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
-from metasplit.models.blur import blur_layers
-from metasplit.models.fixed_length import insert_before
 from metasplit.models.objective import ModelObjective
+from metasplit.models.transforms import Transforms, insert_before
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.numerics import numerics
 from metasplit.scoring.balancing import balanced_reference, balanced_tasks, levelling
@@ -25,28 +24,33 @@ class Adapter:
     def __init__(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         run = Reopened(folder)
         self.data = run.checkpoint.settings.data
-        if not self.data.has_classes:
+        if self.data.array_shape or not self.data.has_classes:
             raise MetasplitError(
                 f"{folder.path} was trained on data={self.data.name}, which has no images. Give a run on images."
             )
-        self._setup, self._learned = run.set_up(run.settings(overrides, ADAPTATION_KEYS)), run.checkpoint.learned
-        self._hardware = self._setup.hardware
+        self._components, self._learned = (
+            run.build_components(run.settings(overrides, ADAPTATION_KEYS)),
+            run.checkpoint.learned,
+        )
+        self._hardware = self._components.hardware
 
     def fit(self, images: Tensor, labels: Tensor) -> None:
         """Where the classes differ in size, the result stands for the mean of several balanced tasks' outputs.
 
         It has the mean of their weights, and a last linear map restores their mean output and levels the classes.
         """
-        self._problem = self._setup.problem(int(labels.max()) + 1)
+        self._meta_model = self._components.meta_model(int(labels.max()) + 1)
         self._correction: tuple[Tensor, Tensor] | None = None
-        tasks, parameters = balanced_tasks(labels), self._problem.pack(self._learned)
+        tasks, parameters = balanced_tasks(labels), self._meta_model.pack(self._learned)
 
         def examples(rows: Tensor) -> ModelObjective:
-            return self._problem.objective(*(each[rows][None].to(self._hardware.device) for each in (images, labels)))
+            return self._meta_model.objective(
+                *(each[rows][None].to(self._hardware.device) for each in (images, labels))
+            )
 
         def adapted(support: ModelObjective) -> Tensor:
-            with numerics(self._setup.settings.compute, self._hardware.device), torch.enable_grad():
-                return _require_finite(self._problem.adapt(parameters, support))
+            with numerics(self._components.settings.compute, self._hardware.device), torch.enable_grad():
+                return _require_finite(self._meta_model.adapt(parameters, support))
 
         if len(tasks) == 1:
             self._support = examples(tasks[0])
@@ -68,26 +72,23 @@ class Adapter:
     def logits(self, images: Tensor) -> Tensor:
         """With the support's statistics, so no image affects another."""
         images = images[None].to(self._hardware.device)
-        queries = self._problem.objective(images, images.new_zeros(images.shape[:2], dtype=torch.int64))
+        queries = self._meta_model.objective(images, images.new_zeros(images.shape[:2], dtype=torch.int64))
         outputs = self._outputs(queries, self._weights, self._support)
         return outputs if self._correction is None else F.linear(outputs, *self._correction)
 
     def _outputs(self, queries: ModelObjective, weights: Tensor, support: ModelObjective) -> Tensor:
-        with numerics(self._setup.settings.compute, self._hardware.device), torch.no_grad():
+        with numerics(self._components.settings.compute, self._hardware.device), torch.no_grad():
             return _require_finite(queries.outputs(weights, support)[0])
 
     def module(self) -> nn.Module:
         """The same function, of (N, C, H, W) from 0 to 1."""
-        support = self._support.inputs[0].to(self._weights).permute(0, 3, 1, 2).contiguous() / 255
-        model, length = self._setup.model, self._setup.settings.model.feature_length
-        with numerics(self._setup.settings.compute, self._hardware.device):
-            module = model.as_module(self._problem.layout.unflatten(self._weights[0]), support)
-            if length is not None:
-                centre = self._support.centre(self._weights)[0, 0]
-                insert_before(model.head[0].removesuffix(".weight"), module, centre, length)
-            if side := self._setup.blurred_side:
-                blur = blur_layers(self._setup.settings.model.filters, side).to(support)
-                module.head = nn.Sequential(blur, module.get_submodule("head"))
+        support = self._support.backbone.inputs[0].to(self._weights).permute(0, 3, 1, 2).contiguous() / 255
+        model, transforms = self._components.model, self._components.transforms
+        with numerics(self._components.settings.compute, self._hardware.device):
+            module = model.as_module(self._meta_model.layout.unflatten(self._weights[0]), support)
+            if transforms != Transforms():
+                layers = transforms.layers(model.feature_mean(self._support.backbone.features(self._weights))[0, 0])
+                insert_before(model.head[0].removesuffix(".weight"), module, layers)
         if self._correction is not None:
             last = nn.Linear(len(self._correction[0]), len(self._correction[0]), device="meta")
             last.weight, last.bias = map(nn.Parameter, self._correction)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metasplit.config.setup import Setup
+from metasplit.config.settings import EvalSettings
 from metasplit.data.episodes import EpisodeSource, Shape
 from metasplit.errors import MetasplitError
 from metasplit.intervals import normal_half_width
+from metasplit.models.meta_model import Learned, MetaModel
 from metasplit.models.objective import ModelObjective
-from metasplit.models.problem import Learned
 from metasplit.progress_bars import progress_bar
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
@@ -32,15 +32,21 @@ class Scores(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, setup: Setup, episodes: EpisodeSource, executor: Executor, split: str, also_transductive: bool = False
+        self,
+        meta_model: MetaModel,
+        episodes: EpisodeSource,
+        executor: Executor,
+        split: str,
+        support: tuple[int, int],
+        settings: EvalSettings,
+        also_transductive: bool = False,
     ) -> None:
         """The scores follow `eval.batch_norm`. A model without batch statistics has no transductive ones."""
-        self._settings, self._split, self._episodes, self._executor = setup.settings.eval, split, episodes, executor
-        self._processes = Processes(setup.hardware.device)
-        self._count = self._settings.val_episodes if split == "val" else self._settings.episodes
-        self._way, self._shot = setup.settings.support_shape(split)
-        self.problem = setup.problem(self._way)
-        self._also_transductive = also_transductive and setup.model.uses_batch_statistics
+        self._settings, self._split, self._episodes, self._executor = settings, split, episodes, executor
+        self.meta_model, self._processes = meta_model, Processes(meta_model.device)
+        self._count = settings.val_episodes if split == "val" else settings.episodes
+        self._way, self._shot = support
+        self._also_transductive = also_transductive and meta_model.model.uses_batch_statistics
         # Adapting costs far more than predicting, so a task predicts several batches where its classes have them.
         room = (episodes.capacity(split)[0].per_class - self._shot) // self._settings.queries
         wanted = self._settings.val_batches if split == "val" else self._settings.test_queries // self._settings.queries
@@ -49,7 +55,7 @@ class Scorer:
         self._draw = functools.partial(episodes.draw, split, self._settings.seed, shape=self.shape)
 
     def __call__(self, learned: Learned, between_blocks: Callable[[], None] = lambda: None) -> Scores:
-        parameters, count = self.problem.pack(learned), self._count
+        parameters, count = self.meta_model.pack(learned), self._count
         block = 4 * self.tasks_at_once()
         values: dict[str, list[float]] = {}
         quiet = not self._processes.is_rank_zero
@@ -80,21 +86,22 @@ class Scorer:
 
     def score_tasks(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each task adapts on its first examples and predicts the rest, a batch at a time. It reads no value back."""
-        examples = self.problem.objective(inputs, targets)
-        support = examples.window(0, self._way * self._shot)
-        weights = self.problem.adapt(parameters, support)
+        examples = self.meta_model.objective(inputs, targets)
+        support = self.meta_model.as_support(parameters, examples.window(0, self._way * self._shot))
+        weights = self.meta_model.adapt(parameters, support)
+        centre = support.centre(weights)
         if self._settings.batch_norm == "inductive":
-            scores = examples.window(support.size, examples.size - support.size).score(weights, support)
-            other = self._transductive(examples, support, weights) if self._also_transductive else {}
+            scores = examples.window(support.size, examples.size - support.size).score(weights, support, centre)
+            other = self._transductive(examples, weights, centre) if self._also_transductive else {}
         else:
-            scores = self._transductive(examples, support, weights)
+            scores = self._transductive(examples, weights, centre)
             other = scores if self._also_transductive else {}
         return scores | {name + TRANSDUCTIVE: value for name, value in other.items()}
 
-    def _transductive(self, examples: ModelObjective, support: ModelObjective, weights: Tensor) -> dict[str, Tensor]:
+    def _transductive(self, examples: ModelObjective, weights: Tensor, centre: Tensor | None) -> dict[str, Tensor]:
         queries = self._way * self._settings.queries
-        starts = range(support.size, examples.size, queries)
-        scores = [examples.window(start, queries).as_queries_of(support).score(weights) for start in starts]
+        starts = range(self._way * self._shot, examples.size, queries)
+        scores = [examples.window(start, queries).score(weights, centre=centre) for start in starts]
         return {name: torch.stack([score[name] for score in scores]).mean(0) for name in scores[0]}
 
     def _summary(self, values: dict[str, list[float]]) -> dict[str, Any]:

@@ -18,8 +18,8 @@ def classes_to_leave_out(seen: Seen, settings: Settings, episodes: EpisodeSource
     left_out = {}
     for split in splits:
         classes = episodes.classes(split)
-        if split == ALL and not classes and settings.data.name == "taskset":
-            raise MetasplitError("split=all needs the classes of a data set, and Tasksets do not list them. Drop it.")
+        if split == ALL and not classes and settings.data.is_given:
+            raise MetasplitError("split=all needs the classes of a data set, and `episodes` do not list them. Drop it.")
         known = seen.trained + (() if split == "val" else seen.validated)
         if classes and (names := among(known, classes, place_of(settings.data))):
             left_out[split] = names

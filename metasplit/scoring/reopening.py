@@ -6,15 +6,16 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
-from metasplit.config.changed_code import changed_code
+from metasplit.config.checks import check_weights_fit
+from metasplit.config.components import Components, build_components, hardware_of
+from metasplit.config.composition import GROUPS
 from metasplit.config.settings import Settings
-from metasplit.config.setup import Setup, hardware_of, set_up
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
+from metasplit.runs.own_code import changed_code
 from metasplit.runtime.hardware import resolve_device
 from metasplit.schema import build, flatten, merge, roles
-from metasplit.scoring.checks import check_weights_fit
 
 ADAPTATION_KEYS = ("lam", "inner.lr", "eval.inner_steps", "device", "precision", "compute.*")
 
@@ -48,7 +49,7 @@ class Reopened:
         """The run's, with changes to the `adjustable` keys."""
         trained = self.checkpoint.settings
         for key in flatten(overrides):
-            known = key in (*roles(Settings), "method", "data", "model") or ".args." in key
+            known = key in (*roles(Settings), *GROUPS) or ".args." in key
             if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
                 raise MetasplitError(f"{key} is fixed for this command. Here you can set {', '.join(adjustable)}.")
         # The training shape is pinned, so that the method's split stays valid at any way and shot.
@@ -62,8 +63,8 @@ class Reopened:
             pinned["eval.val_way"] = None
         return build(Settings, merge(merge(asdict(trained), pinned), overrides))
 
-    def set_up(self, settings: Settings) -> Setup:
-        setup = set_up(settings, hardware_of(settings, self.checkpoint.precision), trained=True)
-        check_weights_fit(setup.model, self.checkpoint.learned.weights, f"run={self.folder.path}")
-        setup.model.load_fixed_state(self.checkpoint.fixed)
-        return setup
+    def build_components(self, settings: Settings) -> Components:
+        components = build_components(settings, hardware_of(settings, self.checkpoint.precision), trained=True)
+        check_weights_fit(components.model, self.checkpoint.learned.weights, f"run={self.folder.path}")
+        components.model.load_fixed_state(self.checkpoint.fixed)
+        return components

@@ -9,22 +9,23 @@ from typing import Any
 
 import torch
 
+from metasplit.config.checks import check_splits
 from metasplit.config.composition import compose, nested
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
-from metasplit.data.open_episodes import on_trial
+from metasplit.data.open_episodes import removed_if_refused
 from metasplit.data.standards import STANDARDS
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, json_bytes, refuse_inside
 from metasplit.outputs import check_output, write_output
 from metasplit.runs.checkpoint import EXPORTED_CLASSES
 from metasplit.runs.folder import RunFolder, folders_under
-from metasplit.runs.lineage import beside, leak_warnings, seen_by
+from metasplit.runs.leaks import possible_leaks
+from metasplit.runs.lineage import beside, seen_by
 from metasplit.runs.results import describe_scoring
 from metasplit.runtime.processes import Processes
 from metasplit.schema import flatten, merge, recorded
-from metasplit.scoring.checks import check_splits
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
 from metasplit.scoring.new_classes import classes_to_leave_out, left_out_warnings, without
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
@@ -108,13 +109,20 @@ def _evaluate(
         refuse_inside("output", output, data.root)
     if given is not None and names_data:
         raise MetasplitError("Give `episodes` or `data`, not both.")
-    if given is None and data.name == "taskset":
+    if given is None and data.is_given:
         raise MetasplitError(
-            f"{run.folder.path} was trained on Tasksets. Score it from Python, with the same `episodes`."
+            f"{run.folder.path} was trained on a program's tasks. Score it from Python, with the same `episodes`."
         )
-    setups = [run.set_up(settings) for settings in all_settings]
+    all_components = [run.build_components(settings) for settings in all_settings]
     seen = seen_by(run.checkpoint, run.folder, data.cache)
-    with on_trial(data, given) as episodes:
+    with removed_if_refused(data, given) as episodes:
+        if episodes.array_shape != data.array_shape:
+            given_shape, taken = (
+                f"arrays of shape {one}" if one else "pictures" for one in (episodes.array_shape, data.array_shape)
+            )
+            raise MetasplitError(
+                f"{run.folder.path} takes {taken}, and this data has {given_shape}. Choose other data."
+            )
         is_other = episodes.fingerprint != run.checkpoint.data_fingerprint
         if is_other and not (names_data or run.folder.is_export):  # few have the very copy that it was trained on
             or_other = f", or add data={data.name} to score the run on the classes there that are new to it"
@@ -131,17 +139,20 @@ def _evaluate(
         for settings in all_settings:
             check_splits(settings, without(left_out, settings, episodes), [split])
     episodes = without(left_out, all_settings[0], episodes)
-    warnings = episodes.leaks() + leak_warnings(seen, setups[0], episodes.fingerprint) + left_out_warnings(left_out)
+    leaks = possible_leaks(seen, all_settings[0], episodes)
+    warnings = [*episodes.leaks(), *filter(None, leaks.values()), *left_out_warnings(left_out)]
     for warning in (warnings := list(dict.fromkeys(warnings))):
         logger.warning(warning)
 
     evaluations = []
-    for setup in setups:
-        executor, processes = setup.executor(), Processes(setup.hardware.device)
-        with setup.running(episodes, executor):
-            scores = Scorer(setup, episodes, executor, split, also_transductive=True)(run.checkpoint.learned)
-            scoring = describe_scoring(setup, episodes, executor, split)
-        protocol = _protocol(run, setup.settings, scoring, is_other)
+    for components in all_components:
+        executor, processes = components.executor(), Processes(components.hardware.device)
+        shape, settings = components.settings.support_shape(split), components.settings
+        with components.running(episodes, executor):
+            scorer = Scorer(components.meta_model(shape[0]), episodes, executor, split, shape, settings.eval, True)
+            scores = scorer(run.checkpoint.learned)
+            scoring = describe_scoring(components, episodes, executor, split)
+        protocol = _protocol(run, components.settings, scoring, is_other)
         path = output or run.folder.evaluations / f"{split}-{short_hash(protocol)}.json"
         evaluation = scoring | {
             "split": split,
@@ -151,6 +162,7 @@ def _evaluate(
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
             "warnings": run.warnings + warnings,
+            "possible_leaks": [leak.value for leak in leaks],
             "left_out_classes": left_out,
             "protocol": protocol,
             "per_episode": scores.episodes,
@@ -185,7 +197,7 @@ def _settings(run: Reopened, changes: dict[str, Any], names_data: bool) -> Setti
     adjustable += OTHER_DATA_KEYS
     if changes["data"]["name"] != trained.name:
         other = compose({"data": changes["data"]["name"]}).data
-        if other.has_classes != trained.has_classes:
+        if other.outputs != trained.outputs or "linear" in (other.name, trained.name):
             raise MetasplitError(f"A run on data={trained.name} cannot be scored on data={other.name}. Choose another.")
         defaults = {key: value for key, value in asdict(other).items() if f"data.{key}" in adjustable}
         changes = merge({"data": defaults | {"cache": trained.cache}}, changes)

@@ -8,6 +8,7 @@ import numpy as np
 
 from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
+from metasplit.schema import Section
 from metasplit.theory.checks import require_integer
 from metasplit.theory.output import write_panel
 from metasplit.theory.studies import STUDIES
@@ -18,7 +19,7 @@ MAX_SIZE = 5000  # of d and n. Studies keep several matrices with a side of d, o
 
 
 @dataclass(frozen=True)
-class SimulateSettings:
+class SimulateSettings(Section):
     study: str = "all"
     out: str = "runs"  # files go to <out>/theory/
     seed: int = 0

@@ -6,22 +6,22 @@ A method's windows are runs of consecutive examples, and `train` draws its tasks
 import torch
 from torch import Tensor
 
-from metasplit.meta.plan import Plan
+from metasplit.meta.algorithm import Algorithm
 from metasplit.models.examples import Examples
 from metasplit.training.given_tasks import are_probabilities
 
 
-def balanced_positions(targets: Examples, plan: Plan, sizes: list[int], has_folds: bool) -> Tensor:
+def balanced_positions(targets: Examples, algorithm: Algorithm, sizes: list[int], has_folds: bool) -> Tensor:
     """(tasks, examples). `sizes` are those of the sets that the user gave, which only folds may mix."""
     first = next(iter(targets.tensors.values()))
     positions = torch.arange(first.shape[1]).repeat(len(first), 1)
-    if has_folds or (plan.split != "own" and plan.test_loop.batch is not None):
+    if has_folds or (algorithm.split != "own" and algorithm.test_loop.batch is not None):
         for task, classes in enumerate(_classes(targets)):
             if has_folds:
-                positions[task] = _dealt(classes, len(plan.splits))
+                positions[task] = _spread(classes, len(algorithm.splits))
             else:
                 sets = zip(positions[task].split(sizes), classes.split(sizes), strict=True)
-                positions[task] = torch.cat([own[_dealt(part, 1)] if _is_grouped(part) else own for own, part in sets])
+                positions[task] = torch.cat([own[_spread(part, 1)] if _is_grouped(part) else own for own, part in sets])
     return positions.to(first.device)
 
 
@@ -38,7 +38,7 @@ def _classes(targets: Examples) -> list[Tensor]:
     return []
 
 
-def _dealt(classes: Tensor, folds: int) -> Tensor:
+def _spread(classes: Tensor, folds: int) -> Tensor:
     """Deals each class out over the folds. Examples that already alternate keep their order."""
     counts = classes.unique(return_counts=True)[1]
     by_class = classes.argsort(stable=True)

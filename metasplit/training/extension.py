@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from metasplit.config.composition import nested
+from metasplit.config.composition import CHOICES, nested
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
@@ -12,7 +12,6 @@ from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
 
-CHOICES = ("recipe", "tuned", "experiment", "column", "arm")
 PLACES = ("data.root", "data.lists", "data.look_beside")  # the fingerprint tells whether they hold the same data
 
 

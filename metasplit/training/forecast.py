@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from metasplit.config.setup import Setup
+from metasplit.config.settings import EvalSettings
 from metasplit.scoring.evaluation import Scorer
 from metasplit.training.step import MetaStep
 
@@ -17,23 +17,25 @@ SHORT_TASKS = 4000  # what recipe=short trains on
 logger = logging.getLogger(__name__)
 
 
-def announce_duration(setup: Setup, step: MetaStep, scorers: Mapping[str, Scorer], w0: Tensor, done: int) -> None:
+def announce_duration(
+    step: MetaStep, scorers: Mapping[str, Scorer], w0: Tensor, done: int, settings: EvalSettings, meta_batch: int
+) -> None:
     """Times a step and a few episodes, and drops what they give. `done` steps are behind the run."""
-    settings, left = setup.settings, setup.settings.steps - done
-    if setup.hardware.device.type != "cpu" or left < FEWEST_STEPS:
+    left = step.steps - done
+    if w0.device.type != "cpu" or left < FEWEST_STEPS:
         return
 
     def episodes(split: str, count: int) -> float:
         scorer = scorers[split]
-        parameters, some = scorer.problem.pack(step.unpack(w0)), range(scorer.tasks_at_once())
+        parameters, some = scorer.meta_model.pack(step.unpack(w0)), range(scorer.tasks_at_once())
         return count * _seconds(lambda: scorer.score(parameters, some)) / len(some)
 
     seconds = left * _seconds(lambda: step.gradient(w0, done))
-    seconds += episodes("val", (1 + left // settings.eval.every) * settings.eval.val_episodes)
-    seconds += episodes("test", settings.eval.episodes) if settings.eval.test else 0
+    seconds += episodes("val", (1 + left // settings.every) * settings.val_episodes)
+    seconds += episodes("test", settings.episodes) if settings.test else 0
     if seconds > LONG:
         span = f"{seconds / 60:.0f} minutes" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"
-        can_be_shorter = settings.steps * settings.meta_batch > SHORT_TASKS
+        can_be_shorter = step.steps * meta_batch > SHORT_TASKS
         shorter = f" For a first try, recipe=short trains on at most {SHORT_TASKS:,} tasks." * can_be_shorter
         logger.info("On this CPU the run will take about %s. It can be stopped and resumed.%s", span, shorter)
 

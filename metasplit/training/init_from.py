@@ -4,17 +4,17 @@ import logging
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 
+from metasplit.config.checks import check_weights_fit
+from metasplit.config.components import Components
 from metasplit.config.identity import Identity
 from metasplit.config.settings import Settings
-from metasplit.config.setup import Setup
-from metasplit.meta.carried import MOMENT, STEPS
+from metasplit.meta.carried import MOMENT, STEPS, carries_moment
 from metasplit.models.base import Weights
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import as_typed, flatten
-from metasplit.scoring.checks import check_weights_fit
 
-SHAPE_THE_NETWORK = "model.filters", "data.size", "data.channels"
+SHAPE_THE_NETWORK = "model.filters", "data.size", "data.channels", "encoder.name", "encoder.size"
 SHAPE_THE_GRADIENTS = "method.adapt", "model.adapt", "model.shared", "model.feature_length"
 SHAPE_THE_FEATURES = "model.feature_length", "model.feature_blur", "model.prior_images"
 SHAPE_THE_ADAPTATION = "lam", "inner.optimizer", "inner.lr"
@@ -22,40 +22,41 @@ SHAPE_THE_ADAPTATION = "lam", "inner.optimizer", "inner.lr"
 logger = logging.getLogger(__name__)
 
 
-def load_start(setup: Setup, folder: RunFolder) -> Checkpoint:
-    best = folder.load_best("init_from")
-    same_kind = best.settings.model.name == setup.settings.model.name
-    needed = _as_typed(best.settings, _changed(best.settings, setup.settings, SHAPE_THE_NETWORK)) if same_kind else ""
-    check_weights_fit(setup.model, best.learned.weights, f"init_from={setup.settings.init_from}", needed)
-    return best
-
-
-def what_applies(best: Checkpoint, setup: Setup, data_fingerprint: str) -> Checkpoint:
-    model, fixed = setup.settings.model, best.fixed
+def what_applies(best: Checkpoint, components: Components, data_fingerprint: str) -> Checkpoint:
+    _require_same_network(best, components)
+    model, fixed = components.settings.model, best.fixed
     if model.is_built_in("conv4"):
         # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
-        still_holds = best.data_fingerprint == data_fingerprint and not setup.settings.pretrain.epochs
+        still_holds = best.data_fingerprint == data_fingerprint and not components.settings.pretrain.epochs
         fixed = fixed if model.has("prior_images") and still_holds else {}
-    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, setup)), fixed=fixed)
+    return replace(best, learned=best.learned._replace(state=_state_that_applies(best, components)), fixed=fixed)
 
 
-def warn_of_changes(best: Checkpoint, folder: RunFolder, setup: Setup, identity: Identity) -> None:
+def warn_of_changes(best: Checkpoint, folder: RunFolder, components: Components, identity: Identity) -> None:
     """Its settings do not come along, and under others its weights can score far less."""
-    settings, before, now = setup.settings, folder.record()["identity"], identity.entries
+    settings, before, now = components.settings, folder.record()["identity"], identity.entries
     keys = [key for key in SHAPE_THE_FEATURES if key in before or key in now]
     keys += [key for key in SHAPE_THE_ADAPTATION if key in before and key in now]
     if changed := _as_typed(best.settings, _changed(best.settings, settings, keys)):
         logger.warning("init_from was trained with %s. Give those too, unless you mean to change them.", changed)
-    if settings.pretrain.epochs and not setup.model.is_frozen:
+    if settings.pretrain.epochs and not components.model.is_frozen:
         logger.warning("Pre-training goes on from init_from's weights, and can undo them. pretrain.epochs=0 skips it.")
 
 
-def _state_that_applies(best: Checkpoint, setup: Setup) -> Weights:
+def _require_same_network(best: Checkpoint, components: Components) -> None:
+    same_kind = best.settings.model.name == components.settings.model.name
+    needed = (
+        _as_typed(best.settings, _changed(best.settings, components.settings, SHAPE_THE_NETWORK)) if same_kind else ""
+    )
+    check_weights_fit(components.model, best.learned.weights, f"init_from={components.settings.init_from}", needed)
+
+
+def _state_that_applies(best: Checkpoint, components: Components) -> Weights:
     """A method's state needs the same rule. Adam's needs the same gradients: at a moment of 0, its steps are 30 η."""
-    changed = _changed(best.settings, setup.settings, SHAPE_THE_GRADIENTS)
-    if changed and setup.plan.carries_moment and MOMENT in best.learned.state:
+    changed = _changed(best.settings, components.settings, SHAPE_THE_GRADIENTS)
+    if changed and carries_moment(components.algorithm.loop) and MOMENT in best.learned.state:
         logger.warning("Adam's moment starts afresh, since init_from had another %s.", " and ".join(changed))
-    same_rule, state = best.settings.method.rule == setup.settings.method.rule, best.learned.state
+    same_rule, state = best.settings.method.rule == components.settings.method.rule, best.learned.state
     return {name: state[name] for name in state if (not changed if name in (MOMENT, STEPS) else same_rule)}
 
 

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from metasplit.config.composition import compose, own_name
 from metasplit.errors import MetasplitError
-from metasplit.meta.plan import Plan, find_rule, make_method, make_plan
+from metasplit.meta.algorithm import Algorithm, find_rule, make_algorithm, make_method
+from metasplit.meta.carried import carries_moment
+from metasplit.meta.heads import head_of
 from metasplit.meta.splits import SplitRequest
 from metasplit.meta.task import Outcome
 from metasplit.models.as_given import ModuleAsGiven, ModuleWeights
 from metasplit.models.base import Weights
 from metasplit.models.checked import Checks, Loss
 from metasplit.models.examples import Examples
+from metasplit.models.meta_model import Learned, MetaModel
 from metasplit.models.plain_forms import PLAIN_ATTENTION, PLAIN_CALLS
-from metasplit.models.problem import Learned, Problem
 from metasplit.models.running_statistics import take_statistics
 from metasplit.training.balancing import balanced_positions
 from metasplit.training.given_tasks import joined, refuse_regression, require_labels
@@ -64,12 +66,13 @@ class MetaLearner:
         )
         chosen = self._settings.method
         self._method = make_method(find_rule(chosen.rule) if self._is_named else method, chosen.args, chosen.name)
-        if not self._method.trains_on_episodes:
+        if "steps" in self._method.unused_settings:
             raise MetasplitError(f"method={chosen.name} has no meta-gradient. Choose another, or use metasplit.train.")
-        self._is_ridge = self._settings.inner.optimizer == "ridge" and self._method.takes_inner_steps
+        loop = self._algorithm().loop
+        self._is_ridge = not head_of(loop).takes_steps
         if self._has_own_loss and self._is_ridge:
             raise MetasplitError("The ridge head has the squared loss, inside and out. Drop loss, or use method=r2d2.")
-        if self._settings.inner.optimizer == "adam-carried" and self._method.takes_inner_steps:
+        if carries_moment(loop):
             raise MetasplitError("MetaLearner carries nothing between tasks. Use adam, or metasplit.train.")
         used = F.cross_entropy if loss is None else loss
         self._checks = Checks(module, None if self._is_ridge else used, self._has_own_loss, head)
@@ -77,8 +80,8 @@ class MetaLearner:
         self._is_watching = True
         with self._switches():
             model = ModuleWeights(module, head)
-            problem, start = _Problem(model, self._plan()), model.initial_weights(0, 0)
-            initial = problem.unpack(problem.pack(Learned(start, {}), torch.initial_seed())).state
+            meta_model, start = _MetaModel(model, self._algorithm()), model.initial_weights(0, 0)
+            initial = meta_model.unpack(meta_model.pack(Learned(start, {}), torch.initial_seed())).state
             self._state = MethodState(self._method, module, start, initial)
         self.state = self._state.parameters
         """What the method learns besides the module's parameters, such as Meta-SGD's rates."""
@@ -107,19 +110,21 @@ class MetaLearner:
 
     def _backward(self, inputs: Examples, targets: Examples, n1: int) -> dict[str, float]:
         tasks, count = next(iter(inputs.tensors.values())).shape[:2]
-        plan = self._plan((n1, count - n1))
-        model = self._model(inputs, targets, n1, plan)
+        algorithm = self._algorithm((n1, count - n1))
+        model = self._model(inputs, targets, n1, algorithm)
         if model.shared and not self._method.learns_shared_weights:
             raise MetasplitError(
-                f"method={plan.name} has a gradient only for the weights that adapt, and the inputs, the targets or "
-                "the loss require one too. Detach them, or use another method."
+                f"method={algorithm.name} has a gradient only for the weights that adapt, and the inputs, the targets "
+                "or the loss require one too. Detach them, or use another method."
             )
-        problem, (parameters, state) = _Problem(model, plan), self._start(model)
-        positions = balanced_positions(targets, plan, [n1, count - n1], plan.split == "folds")
-        totals = summed_gradients(problem, problem.pack(parameters), positions, model.method_targets(positions), True)
-        gradient = problem.unpack(_require_finite(totals.pop("gradient")) / tasks)
+        meta_model, (parameters, state) = _MetaModel(model, algorithm), self._start(model)
+        positions = balanced_positions(targets, algorithm, [n1, count - n1], algorithm.split == "folds")
+        totals = summed_gradients(
+            meta_model, meta_model.pack(parameters), positions, model.method_targets(positions), True
+        )
+        gradient = meta_model.unpack(_require_finite(totals.pop("gradient")) / tasks)
         pairs = [(value, gradient.weights[name]) for name, value in (model.learned | model.outside).items()]
-        pairs += [(value, problem.of_each_task[name] / tasks) for name, value in model.offsets.items()]
+        pairs += [(value, meta_model.of_each_task[name] / tasks) for name, value in model.offsets.items()]
         pairs += [(value, gradient.state[name]) for name, value in state.items()]
         pairs = [(value, own.to(value, copy=True)) for value, own in pairs if value.requires_grad]
         # The graph behind the inputs may serve further calls, and goes when its tensors do.
@@ -127,19 +132,22 @@ class MetaLearner:
         return {name: float(value) / tasks for name, value in totals.items()}
 
     def _adapt(self, inputs: Examples, targets: Examples, count: int) -> nn.Module:
-        plan = self._plan()
-        model = self._model(inputs, targets, count, plan)
+        algorithm = self._algorithm()
+        model = self._model(inputs, targets, count, algorithm)
         model.hold_shared()
-        problem, positions = _Problem(model, plan), balanced_positions(targets, plan, [count], has_folds=False)
-        support = problem.objective(positions, model.method_targets(positions))
-        weights = _require_finite(problem.adapt(problem.pack(self._start(model)[0]), support))
-        adapted = model.copy_with(problem.layout.unflatten(weights[0]))
+        meta_model, positions = (
+            _MetaModel(model, algorithm),
+            balanced_positions(targets, algorithm, [count], has_folds=False),
+        )
+        support = meta_model.objective(positions, model.method_targets(positions))
+        weights = _require_finite(meta_model.adapt(meta_model.pack(self._start(model)[0]), support))
+        adapted = model.copy_with(meta_model.layout.unflatten(weights[0]))
         take_statistics(adapted, lambda: inputs.call(adapted, *(one[0].clone() for one in inputs.tensors.values())))
         return adapted
 
-    def _model(self, inputs: Examples, targets: Examples, n1: int, plan: Plan) -> ModuleAsGiven:
+    def _model(self, inputs: Examples, targets: Examples, n1: int, algorithm: Algorithm) -> ModuleAsGiven:
         """Refuses targets that the method would misread, and a module or a loss that would give a wrong gradient."""
-        labels, solves_for_labels = targets.alone, self._is_named and not self._method.takes_inner_steps
+        labels, solves_for_labels = targets.alone, self._is_named and "inner" in self._method.unused_settings
         if solves_for_labels or self._is_ridge or not self._has_own_loss:
             if labels is None or (labels.requires_grad and self._is_ridge):
                 raise MetasplitError(
@@ -152,14 +160,14 @@ class MetaLearner:
         def check_labels(head: str | None) -> None:
             if labels is None or not (solves_for_labels or (self._is_ridge and not labels.is_floating_point())):
                 return
-            classes = _Problem(ModuleWeights(self.module, head), plan).objective(labels, labels).classes
-            require_labels(labels, classes, plan.name)
+            classes = _MetaModel(ModuleWeights(self.module, head), algorithm).objective(labels, labels).classes
+            require_labels(labels, classes, algorithm.name)
             if self._settings.method.rule == "protonet" and any(len(one.unique()) < classes for one in labels[:, :n1]):
                 raise MetasplitError(f"method=protonet needs an example in x for each of the head's {classes} outputs.")
 
         checked = self._checks.on(inputs, targets, n1, check_labels)
         # A minimum, a solver and the safeguard all assume one fixed function.
-        return ModuleAsGiven(checked, inputs, targets, self._method.assumes_minimum or plan.loop.safeguard)
+        return ModuleAsGiven(checked, inputs, targets, algorithm.assumes_minimum or algorithm.loop.safeguard)
 
     def _start(self, model: ModuleAsGiven) -> tuple[Learned, Weights]:
         """What is learned, and the method's state with its graph."""
@@ -186,17 +194,17 @@ class MetaLearner:
                 ", ".join(name for name in self.state if "/" not in name),
             )
 
-    def _plan(self, sizes: tuple[int, int] | None = None) -> Plan:
+    def _algorithm(self, sizes: tuple[int, int] | None = None) -> Algorithm:
         """For tasks whose two sets have these sizes or, with None, for adapting."""
         settings, method = self._settings, self._method
         kind = method.split or settings.method.split
         n1, n2 = sizes or (settings.cv.folds or 2,) * 2
-        if n2 and not self._is_named and method.split is None and method.uses_outer_loss:
+        if n2 and not self._is_named and method.split is None and "split_ratio" not in method.unused_settings:
             kind = "holdout"
         if kind == "holdout" and not n2:
             raise MetasplitError(f"method={settings.method.name} splits each task. Give x_val and y_val too.")
         request = SplitRequest(1, n1 + n2, kind, n1 / (n1 + n2), settings.cv)
-        return make_plan(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
+        return make_algorithm(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
 
     @contextlib.contextmanager
     def _switches(self) -> Iterator[None]:
@@ -209,18 +217,18 @@ class MetaLearner:
             yield
 
 
-class _Problem(Problem):
+class _MetaModel(MetaModel):
     """Also keeps each task's own gradient for the shared weights, which the sum over the tasks would lose."""
 
-    def __init__(self, model: ModuleWeights, plan: Plan) -> None:
+    def __init__(self, model: ModuleWeights, algorithm: Algorithm) -> None:
         first, rows = next(iter(model.learned.values())), model.learned[model.head[0]].shape if model.head else ()
-        super().__init__(model, plan, rows[0] if rows else 1, first.device, model.dtype)
+        super().__init__(model, algorithm, rows[0] if rows else 1, first.device, model.dtype)
         self.of_each_task: Weights = {}
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         gradient = super().gradient_of(outcome)
-        for name in self._model.shared:
-            own = self.layout.unflatten(outcome.gradient.detach())[name] / len(self.plan.splits)
+        for name in self.model.shared:
+            own = self.layout.unflatten(outcome.gradient.detach())[name] / len(self.algorithm.splits)
             self.of_each_task[name] = own + self.of_each_task.get(name, 0)
         return gradient
 

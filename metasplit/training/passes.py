@@ -1,28 +1,25 @@
 """Counts the images that go through a backward pass, by watching the method work on one task."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, cast
 
 from torch import Tensor
 
-from metasplit.config.setup import Setup
 from metasplit.data.episodes import Batch
 from metasplit.meta.task import Product
 from metasplit.models.base import Model
+from metasplit.models.meta_model import MetaModel
 from metasplit.training.step import summed_gradients
 
 FORWARD_PASSES = ("forward", "features", "fused_features")
 
 
-def backward_passes(setup: Setup, parameters: Tensor, task: Batch) -> int:
+def backward_passes(meta_model: MetaModel, parameters: Tensor, task: Batch) -> int:
     """An image counts each time. All tasks take as many, since a method cannot branch on a value."""
-    if setup.model.is_frozen:
+    if meta_model.model.is_frozen:
         return 0
-    watched = _Watched(setup.model)
-    summed_gradients(
-        replace(setup, model=cast(Model, watched)).problem(setup.settings.train_shape[0]), parameters, *task
-    )
+    watched = _Watched(meta_model.model)
+    summed_gradients(meta_model.with_model(cast(Model, watched)), parameters, *task)
     return watched.images
 
 

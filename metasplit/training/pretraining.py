@@ -1,31 +1,43 @@
-"""Pre-training, in a folder of its own. Runs that differ only in what comes after it share that folder."""
+"""Pre-training: ordinary classification over all the training classes, in a folder of its own.
+
+Runs that differ only in what comes after it share that folder.
+"""
 
 import contextlib
 import logging
+import math
 import re
-import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from metasplit.config.components import Components
 from metasplit.config.identity import before_the_episodes, short_hash
-from metasplit.config.setup import Setup
-from metasplit.data.episodes import EpisodeSource
+from metasplit.config.settings import OuterSettings, PretrainSettings
+from metasplit.data.episodes import Batch, EpisodeSource
 from metasplit.errors import MetasplitError
-from metasplit.models.base import Weights
-from metasplit.models.problem import Learned
-from metasplit.progress_bars import progress_bar
+from metasplit.models.base import Model, Weights
+from metasplit.models.layout import Layout
+from metasplit.models.meta_model import Learned
+from metasplit.models.objective import ModelObjective, Network
 from metasplit.runs.board import Board
 from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.progress import Progress
+from metasplit.runtime.executor import Executor
+from metasplit.runtime.hardware import Hardware
 from metasplit.runtime.processes import Processes
-from metasplit.runtime.signals import DeferredSignals
-from metasplit.training.optimizer import OuterState
-from metasplit.training.origin import Origin
-from metasplit.training.pretraining_step import PretrainingStep, pretraining_steps
-from metasplit.training.step import Figures
+from metasplit.training.loop import Cadence, Figures, Loop
+from metasplit.training.optimizer import OuterOptimizer, OuterState, muon
+from metasplit.training.provenance import Provenance
 
-LOG_EVERY, SECONDS_BETWEEN_CHECKPOINTS = 50, 30
+WARM_UP = 0.03  # of the steps
+ADAM = OuterSettings(optimizer="adam", clip=None)
+CADENCE = Cadence(log_every=50, seconds_between_saves=30)
 
 logger = logging.getLogger(__name__)
 
@@ -36,115 +48,158 @@ class Pretrained(NamedTuple):
     seconds: float
 
 
-def pretrained_images(setup: Setup, episodes: EpisodeSource) -> int:
+def pretrained_images(settings: PretrainSettings, model: Model, episodes: EpisodeSource) -> int:
     """How many images pre-training goes through. A frozen backbone has nothing to learn from any."""
-    settings = setup.settings.pretrain
-    if not settings.epochs or setup.model.is_frozen:
+    if not settings.epochs or model.is_frozen:
         return 0
-    if not setup.model.head:
+    if not model.head:
         raise MetasplitError("pretrain.epochs needs a model with a head for classes. Set pretrain.epochs=0.")
+    if not episodes.training_images():
+        raise MetasplitError(
+            "Pre-training needs classes of images, and this data has only tasks. Set pretrain.epochs=0."
+        )
     return settings.batch * pretraining_steps(settings, episodes.training_images())
 
 
-def pretrain(setup: Setup, episodes: EpisodeSource, origin: Origin) -> Pretrained:
+def pretrain(components: Components, episodes: EpisodeSource, provenance: Provenance) -> Pretrained:
     """Starts, resumes or finds the pre-training of this run."""
-    settings, processes = setup.settings, Processes(setup.hardware.device)
-    images = pretrained_images(setup, episodes)
-    entries = before_the_episodes(origin.identity.entries) | {"precision": setup.hardware.precision, "images": images}
+    settings, model, processes = components.settings, components.model, Processes(components.hardware.device)
+    images = pretrained_images(settings.pretrain, model, episodes)
+    entries = before_the_episodes(provenance.identity.entries)
+    entries |= {"precision": components.hardware.precision, "images": images}
     name = f"{settings.data.name}_{settings.model.name}_images{images}_seed{settings.seed}_"
     folder = RunFolder(Path(settings.out, "pretraining", re.sub(r"[^\w.-]", "-", name) + short_hash(entries)))
     with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
         stored = processes.is_rank_zero and folder.has_weights
-        start = processes.from_rank_zero(Resumable.load(folder.last) if stored else None)
-        described = {
-            "identity": entries,
-            "probes": {part: one for part, one in origin.probes.items() if part == "model"},
-        }
-        weights, seconds = Pretrainer(setup, episodes, folder, described, start or origin.start).run()
-    initial = setup.model.initial_weights(settings.train_shape[0], settings.seed)
-    return Pretrained(weights | {name: initial[name] for name in setup.model.head}, seconds)
+        start = processes.from_rank_zero(Resumable.load(folder.last) if stored else None) or provenance.start
+        if processes.is_rank_zero and not stored:
+            probes = {part: one for part, one in provenance.probes.items() if part == "model"}
+            described = {"identity": entries, "probes": probes, "steps": images // settings.pretrain.batch}
+            folder.write(folder.path / "pretraining.json", described)
+        weights, seconds = _run(components, episodes, folder, start)
+    initial = model.initial_weights(settings.train_shape[0], settings.seed)
+    return Pretrained(weights | {name: initial[name] for name in model.head}, seconds)
 
 
-class Pretrainer:
+def _run(components: Components, episodes: EpisodeSource, folder: RunFolder, start: Checkpoint | None) -> Pretrained:
+    settings, model, hardware, executor = (
+        components.settings,
+        components.model,
+        components.hardware,
+        components.executor(),
+    )
+    if start:
+        model.load_fixed_state(start.fixed)
+    step = PretrainingStep(model, hardware, episodes, executor, settings.pretrain, settings.seed)
+    if not isinstance(start, Resumable):
+        state = step.initial_state(start.learned.weights if start else None)
+        described = settings, hardware.precision, episodes.fingerprint, 0, step.unpack(state.w0), model.fixed_state()
+        start = Resumable(*described, state._asdict(), Progress())
+    processes = Processes(hardware.device)
+    loop, batch = Loop(step, folder, start, processes), settings.pretrain.batch
+
+    def log(figures: dict[str, float], speed: float) -> None:
+        done = loop.progress.step
+        if loop.skipped_steps:
+            raise MetasplitError(f"Pre-training diverged: by step {done} a gradient was not finite. Lower pretrain.lr.")
+        board.pretraining(figures | {"rate": step.rate(done - 1), "images_per_second": speed * batch}, done)
+
+    if start.step == step.steps:
+        logger.info("Taking the pre-trained weights of %s.", folder.path)
+    else:
+        logger.info("Pre-training for %d steps of %d images, in %s", step.steps, batch, folder.path)
+        board = Board(folder.path if processes.is_rank_zero else None, start.step)
+        with components.running(episodes, executor), contextlib.closing(board), loop.signals:
+            loop.run("pretrain", CADENCE, log)
+    return Pretrained(step.unpack(loop.state.w0).weights, loop.progress.seconds)
+
+
+def pretraining_steps(settings: PretrainSettings, images: int) -> int:
+    """For a training split of this many images."""
+    steps = math.ceil(settings.epochs * images / settings.batch)
+    return steps if settings.most_images is None else min(steps, max(1, settings.most_images // settings.batch))
+
+
+def group_size(settings: PretrainSettings) -> int:
+    """The divisor of the batch that is nearest to `pretrain.group`."""
+    divisors = [size for size in range(2, settings.batch + 1) if settings.batch % size == 0]
+    return min(divisors, key=lambda size: abs(math.log(size / settings.group)))
+
+
+class PretrainingStep:
+    """A batch is cut into groups, each with its own batch statistics. The cores and processes share them like tasks."""
+
     def __init__(
         self,
-        setup: Setup,
+        model: Model,
+        hardware: Hardware,
         episodes: EpisodeSource,
-        folder: RunFolder,
-        described: dict[str, Any],
-        start: Checkpoint | None,
+        executor: Executor,
+        settings: PretrainSettings,
+        seed: int,
     ) -> None:
-        self._setup, self._episodes, self._folder, self._described = setup, episodes, folder, described
-        self._executor, self._processes = setup.executor(), Processes(setup.hardware.device)
-        self._signals = DeferredSignals()
-        if start:
-            setup.model.load_fixed_state(start.fixed)
-        self._step = PretrainingStep(setup, episodes, self._executor)
-        if isinstance(start, Resumable):
-            self._state = OuterState(**{key: value.to(setup.hardware.device) for key, value in start.optimizer.items()})
-            self._progress = start.progress
-        else:
-            self._state = self._step.initial_state(start.learned.weights if start else None)
-            self._progress = Progress()
-
-    def run(self) -> tuple[Weights, float]:
-        if self._progress.step == self._step.steps:
-            logger.info("Taking the pre-trained weights of %s.", self._folder.path)
-        else:
-            board = Board(self._folder.path if self._processes.is_rank_zero else None, self._progress.step)
-            running = self._setup.running(self._episodes, self._executor)
-            with running, contextlib.closing(board) as self._board, self._signals:
-                self._train()
-        return self._step.layout.unflatten(self._state.w0), self._progress.seconds
-
-    def _train(self) -> None:
-        progress, steps, batch = self._progress, self._step.steps, self._setup.settings.pretrain.batch
-        logger.info("Pre-training for %d steps of %d images, in %s", steps, batch, self._folder.path)
-        if self._processes.is_rank_zero:
-            self._folder.write(self._folder.path / "pretraining.json", self._described | {"steps": steps})
-        self._started, self._saved = time.monotonic() - progress.seconds, time.monotonic()
-        self._last_log, quiet = (progress.step, time.monotonic()), not self._processes.is_rank_zero
-        with progress_bar(desc="pretrain", total=steps, initial=progress.step, unit="step", quiet=quiet) as bar:
-            while progress.step < steps:
-                self._stop_if_asked()
-                self._state, figures = self._step(self._state, progress.step)
-                progress.step += 1
-                if progress.step % LOG_EVERY == 0 or progress.step in (1, steps):
-                    bar.set_postfix(loss=self._log(figures)["loss"], refresh=False)
-                bar.update()
-                if progress.step == steps or time.monotonic() - self._saved > SECONDS_BETWEEN_CHECKPOINTS:
-                    self._save()
-
-    def _log(self, tensors: Figures) -> dict[str, float]:
-        step, (last_step, last_time) = self._progress.step, self._last_log
-        figures = {name: float(value) for name, value in tensors.items()}
-        self._refuse_divergence()
-        speed = (step - last_step) * self._setup.settings.pretrain.batch / (time.monotonic() - last_time)
-        self._board.pretraining(figures | {"rate": self._step.rate(step - 1), "images_per_second": speed}, step)
-        self._last_log = step, time.monotonic()
-        return figures
-
-    def _refuse_divergence(self) -> None:
-        if int(self._state.updates) < self._progress.step:
-            raise MetasplitError(
-                f"Pre-training diverged: by step {self._progress.step} a gradient was not finite. Lower pretrain.lr."
-            )
-
-    def _stop_if_asked(self) -> None:
-        if self._processes.any(bool(self._signals.pending)):
-            self._save()
-            self._processes.wait_for_all()
-            logger.info("Saved step %d of pre-training. The same command continues from there.", self._progress.step)
-            self._signals.deliver()
-
-    def _save(self) -> None:
-        if not self._processes.is_rank_zero:
-            return
-        setup, progress = self._setup, self._progress
-        self._board.flush()
-        progress.seconds, self._saved = time.monotonic() - self._started, time.monotonic()
-        learned = Learned(self._step.layout.unflatten(self._state.w0), {})
-        described = setup.settings, setup.hardware.precision, self._episodes.fingerprint, progress.step
-        Resumable(*described, learned, setup.model.fixed_state(), self._state._asdict(), progress).save(
-            self._folder.last
+        self._settings, self._seed, self._model = settings, seed, model
+        self._episodes, self._executor, self._hardware = episodes, executor, hardware
+        self._processes, self._group = Processes(hardware.device), group_size(settings)
+        self.steps = pretraining_steps(self._settings, episodes.training_images())
+        self._template = self._model.initial_weights(episodes.capacity("train")[0].way, self._seed)
+        self.layout = Layout(self._template)
+        matrices = [name for name, value in self._template.items() if value.ndim > 1]
+        decay = self._settings.weight_decay * self._vector(
+            {name: torch.full(shape, float(name in matrices)) for name, shape in self.layout.shapes.items()}
         )
+        precondition = muon(self.layout, self._model.head) if self._settings.optimizer == "muon" else None
+        self._optimizer = OuterOptimizer(executor, ADAM, decay, precondition)
+
+    def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:
+        gradient, figures = self.gradient(state.w0, step)
+        state, norm = self._optimizer(state, gradient, self.rate(step))
+        return state, figures | {"gradient_norm": norm}
+
+    def gradient(self, weights: Tensor, step: int) -> tuple[Tensor, Figures]:
+        count = self._settings.batch // self._group
+        own = self._processes.share(range(step * count, (step + 1) * count))
+        totals = weights.new_zeros(len(weights) + 2)
+        for outputs in self._executor.map(self._summed_gradients, weights, self.groups, own):
+            totals += torch.cat([outputs["gradient"], outputs["loss"][None], outputs["accuracy"][None]])
+        means = self._processes.sum(totals) / count
+        return means[:-2], {"loss": means[-2], "accuracy": means[-1]}
+
+    def groups(self, indices: Sequence[int]) -> Batch:
+        return self._episodes.draw_examples(self._seed, indices, self._group, self._settings.augment)
+
+    def rate(self, step: int) -> float:
+        rising = min(1, (step + 1) / (WARM_UP * self.steps))
+        return self._settings.lr * rising * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+    def unpack(self, parameters: Tensor) -> Learned:
+        return Learned(self.layout.unflatten(parameters), {})
+
+    def initial_state(self, backbone: Weights | None = None) -> OuterState:
+        """The head is random, since a cosine has no gradient at zero."""
+        name, generator = self._model.head[0], torch.Generator().manual_seed(self._seed)
+        head = torch.randn(self._template[name].shape, generator=generator) / self._template[name].shape[1] ** 0.5
+        given = {key: value for key, value in (backbone or {}).items() if key not in self._model.head}
+        return OuterState.start(self._vector(self._template | given | {name: head}))
+
+    def _vector(self, weights: Weights) -> Tensor:
+        dtype = self._model.weight_dtype(self._hardware.activation_dtype)
+        return self.layout.flatten({name: value.to(self._hardware.device, dtype) for name, value in weights.items()})
+
+    def _summed_gradients(self, weights: Tensor, inputs: Tensor, targets: Tensor) -> Figures:
+        reduced = self._hardware.activation_dtype == torch.bfloat16
+        examples = ModelObjective(Network(self._model, self.layout), inputs, targets, reduced)
+        with torch.enable_grad():
+            weights = weights.detach().requires_grad_()
+            logits = self._logits(examples, weights.expand(len(inputs), -1))
+            loss = examples.loss_of(logits).sum()
+            (gradient,) = torch.autograd.grad(loss, weights)
+        accuracy = (logits.argmax(-1) == targets).to(loss.dtype).mean(1).sum()
+        return {"gradient": gradient, "loss": loss.detach(), "accuracy": accuracy}
+
+    def _logits(self, examples: ModelObjective, weights: Tensor) -> Tensor:
+        if self._settings.cosine_scale is None:
+            return examples.of_head(weights).outputs(weights)
+        features, (matrix, _) = examples.features(weights), examples.head(weights[:1])
+        directions = F.normalize(features - features.mean(1, keepdim=True), dim=-1)
+        return self._settings.cosine_scale * directions @ F.normalize(matrix[0], dim=-1).T

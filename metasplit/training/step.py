@@ -7,49 +7,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from metasplit.config.setup import Setup
-from metasplit.data.episodes import Batch, EpisodeSource, Shape
+from metasplit.config.settings import OuterSettings
+from metasplit.data.episodes import Batch, EpisodeSource, Sampling
 from metasplit.meta.diagnostics import diagnose_features, diagnose_inner_loop, diagnose_movement
-from metasplit.models.problem import Learned, Problem
+from metasplit.models.meta_model import Learned, MetaModel
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
+from metasplit.training.loop import Figures
 from metasplit.training.optimizer import OuterOptimizer, OuterState, muon, outer_rate
-
-Figures = dict[str, Tensor]
 
 
 def summed_gradients(
-    problem: Problem, parameters: Tensor, inputs: Tensor, targets: Tensor, diagnose: bool = False
+    meta_model: MetaModel, parameters: Tensor, inputs: Tensor, targets: Tensor, diagnose: bool = False
 ) -> Figures:
     """The outer "gradient", what Adam "carried", and with `diagnose` the logged figures: each summed over the tasks.
 
     This is what a GPU replays as a graph, so it reads no value back.
     """
-    method, splits = problem.plan.method, problem.plan.splits
-    examples = problem.objective(inputs, targets)
+    method, splits = meta_model.algorithm.method, meta_model.algorithm.splits
+    examples = meta_model.objective(inputs, targets)
     totals: Figures = {}
     for split in splits:
         inner, outer = examples.window(*split.inner), examples.window(*split.outer)
-        task, w0 = problem.task(parameters, inner, outer)
+        task, w0 = meta_model.task(parameters, inner, outer)
         outcome = method.gradient(task, w0)
-        figures = {"gradient": problem.gradient_of(outcome)}
+        figures = {"gradient": meta_model.gradient_of(outcome)}
         if task.carried:
-            figures["carried"] = problem.carried_on(task.carried)
+            figures["carried"] = meta_model.carried_on(task.carried)
         if diagnose:
             figures |= outer.as_queries_of(inner).score(outcome.weights)
             figures |= diagnose_inner_loop(task, w0, outcome) if method.uses_inner_loop else {}
-            if method.takes_inner_steps and problem.head_mask is not None:
-                figures |= diagnose_movement(outcome.weights - w0, problem.head_mask)
+            if "inner" not in method.unused_settings and meta_model.head_mask is not None:
+                figures |= diagnose_movement(outcome.weights - w0, meta_model.head_mask)
             figures |= outcome.metrics
         for name, value in figures.items():
             totals[name] = totals.get(name, 0) + value.detach().sum(0) / len(splits)
     return totals
 
 
-def summed_feature_figures(problem: Problem, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Figures:
+def summed_feature_figures(meta_model: MetaModel, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Figures:
     """At w0 and on the whole task as one batch, so that they mean the same for every method and split."""
-    examples = problem.objective(inputs, targets)
-    _, w0 = problem.task(parameters, examples, examples)
+    examples = meta_model.objective(inputs, targets)
+    _, w0 = meta_model.task(parameters, examples, examples)
     with torch.no_grad():
         return {name: value.sum(0) for name, value in diagnose_features(examples.features(w0)).items()}
 
@@ -57,28 +56,37 @@ def summed_feature_figures(problem: Problem, parameters: Tensor, inputs: Tensor,
 class MetaStep:
     """Step number k, counted from 0, always sees the same tasks. The processes and their cores share them out."""
 
-    def __init__(self, setup: Setup, episodes: EpisodeSource, executor: Executor) -> None:
-        self._settings, self._model, self._episodes, self._executor = setup.settings, setup.model, episodes, executor
-        self._processes = Processes(setup.hardware.device)
-        self._shape = Shape(*setup.settings.train_shape)
-        self._problem = setup.problem(self._shape.way)
-        outer = setup.settings.outer
-        decay = outer.weight_decay * self._problem.learned_weights() if outer.weight_decay else None
-        precondition = muon(self._problem.layout, self._model.head) if outer.optimizer == "muon" else None
+    def __init__(
+        self,
+        meta_model: MetaModel,
+        episodes: EpisodeSource,
+        executor: Executor,
+        sampling: Sampling,
+        outer: OuterSettings,
+        steps: int,
+    ) -> None:
+        self._meta_model, self._episodes, self._executor = meta_model, episodes, executor
+        self._sampling, self._outer, self.steps = sampling, outer, steps
+        self._model, self._processes = meta_model.model, Processes(meta_model.device)
+        decay = outer.weight_decay * self._meta_model.learned_weights() if outer.weight_decay else None
+        precondition = muon(self._meta_model.layout, self._model.head) if outer.optimizer == "muon" else None
         self._optimizer = OuterOptimizer(executor, outer, decay, precondition)
         # Made once, since the executor keeps a graph for each function.
         self._functions = {
-            diagnose: functools.partial(summed_gradients, self._problem, diagnose=diagnose)
+            diagnose: functools.partial(summed_gradients, self._meta_model, diagnose=diagnose)
             for diagnose in (False, True)
         }
-        self._feature_figures = functools.partial(summed_feature_figures, self._problem)
+        self._feature_figures = functools.partial(summed_feature_figures, self._meta_model)
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:
         gradient, carried, figures = self._means_of_step(state.w0, step, diagnose)
-        outer, count = self._settings.outer, self._settings.meta_batch
+        count = self._sampling.meta_batch
         figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
-        state, norm = self._optimizer(state, gradient, outer_rate(outer, step, self._settings.steps), carried)
+        state, norm = self._optimizer(state, gradient, self.rate(step), carried)
         return state, figures | {"gradient_norm": norm}
+
+    def rate(self, step: int) -> float:
+        return outer_rate(self._outer, step, self.steps)
 
     def gradient(self, parameters: Tensor, step: int, diagnose: bool = False) -> tuple[Tensor, Figures]:
         """The mean gradient of a step's tasks and, with `diagnose`, the means of their figures."""
@@ -92,23 +100,25 @@ class MetaStep:
         return self._means(self._own_totals(self._feature_figures, parameters, indices), len(indices))
 
     def tasks(self, indices: Sequence[int]) -> Batch:
-        pool = self._settings.train_tasks
+        pool = self._sampling.pool
         indices = [index % pool for index in indices] if pool else indices
-        return self._episodes.draw("train", self._settings.seed, indices, self._shape)
+        return self._episodes.draw("train", self._sampling.seed, indices, self._sampling.shape)
 
     def initial_state(self, learned: Learned | None = None) -> OuterState:
         """Before the first step: from the model's initial weights, or from what was `learned` elsewhere."""
-        seed = self._settings.seed
-        return OuterState.start(self.pack(learned or Learned(self._model.initial_weights(self._shape.way, seed), {})))
+        seed = self._sampling.seed
+        return OuterState.start(
+            self.pack(learned or Learned(self._model.initial_weights(self._meta_model.way, seed), {}))
+        )
 
     def pack(self, learned: Learned) -> Tensor:
-        return self._problem.pack(learned, self._settings.seed)
+        return self._meta_model.pack(learned, self._sampling.seed)
 
     def unpack(self, parameters: Tensor) -> Learned:
-        return self._problem.unpack(parameters)
+        return self._meta_model.unpack(parameters)
 
     def _means_of_step(self, parameters: Tensor, step: int, diagnose: bool) -> tuple[Tensor, Tensor | None, Figures]:
-        count, carried_size = self._settings.meta_batch, self._problem.carried_size
+        count, carried_size = self._sampling.meta_batch, self._meta_model.carried_size
         totals = self._own_totals(self._functions[diagnose], parameters, range(step * count, (step + 1) * count))
 
         def mean(name: str, size: int) -> Tensor:

@@ -82,7 +82,7 @@ def test_a_score_from_before_the_first_episode_is_not_passed_off_as_the_methods(
         kept = made.grids[name].table().title.partition("before the first episode for ")[2]
         assert kept.startswith("train-val") and kept.endswith("(1 of 2 runs).") and "train-train" not in kept
     assert "pre-trained" in made.grids["scores1"].subject
-    assert sum(problem.startswith("step 0: train-val") for problem in made.problems) == 1
+    assert sum(meta_model.startswith("step 0: train-val") for meta_model in made.problems) == 1
 
 
 def test_a_table_alone_has_its_label_its_backbone_and_the_imagenet_warning(fake, report):

@@ -9,8 +9,8 @@ import pytest
 import metasplit
 from metasplit import MetasplitError
 from metasplit.config import identity
+from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
-from metasplit.config.setup import plan_of
 from metasplit.meta import rules
 from metasplit.schema import TEST_SCORE, WEIGHTS
 from tests.helpers import arguments, results_in
@@ -35,7 +35,7 @@ def forgotten():
 
 def name_of(settings):
     composed = compose(settings)
-    return identity.identity_of(composed, plan_of(composed), "data", None).folder_name()
+    return identity.identity_of(composed, algorithm_of(composed), "data", None).folder_name()
 
 
 def notebook(code):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from metasplit.training.prior import measure_prior
+
 from tests.helpers import relative_error, workload_of
 
 pytestmark = pytest.mark.cuda
@@ -25,9 +25,9 @@ def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks, kernels):
     gpu = workload_of(settings | {"device": "cuda", "compute.kernels": kernels})
     cpu = workload_of(settings | {"precision": "float64"})
     w0 = cpu.step.initial_state().w0
-    measure_prior(cpu.setup, cpu.episodes, cpu.step.unpack(w0).weights)
+    measure_prior(cpu.components, cpu.episodes, cpu.step.unpack(w0).weights)
     with gpu.running():
-        measure_prior(gpu.setup, gpu.episodes, gpu.step.unpack(w0.float().cuda()).weights)
+        measure_prior(gpu.components, gpu.episodes, gpu.step.unpack(w0.float().cuda()).weights)
         errors = [
             relative_error(gpu.step.gradient(w0.float().cuda(), step)[0], cpu.step.gradient(w0, step)[0])
             for step in range(5)

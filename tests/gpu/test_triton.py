@@ -12,7 +12,7 @@ from metasplit.meta.update import Descent, Step, update
 from metasplit.models.conv4 import Conv4, Conv4Shape, conv4_kernels
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.layout import Layout
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import ModelObjective, Network
 from metasplit.runtime import kernel_choice
 from metasplit.runtime.settings import ComputeSettings
 from metasplit.runtime.trial import Trial
@@ -103,8 +103,8 @@ def objectives(tasks, images, filters, channels, size, way):
     pixels[:, :, : size // 2] = 255  # windows that tie
     labels = torch.randint(way, (tasks, images))
     fast, exact = (
-        ModelObjective(models[0], layout, *here(pixels, labels)),
-        ModelObjective(models[1], layout, pixels, labels),
+        ModelObjective(Network(models[0], layout), *here(pixels, labels)),
+        ModelObjective(Network(models[1], layout), pixels, labels),
     )
     return fast, exact, layout, 0.1 * rounded(tasks, layout.size)  # half of the batch-norm scales are negative
 
@@ -157,8 +157,8 @@ def test_a_task_gives_the_same_bits_in_any_chunk_even_past_32_bit_offsets():
     weights = 0.1 * torch.randn(32, layout.size, device=DEVICE)
     images = torch.randint(256, (32, 1200, 84, 84, 3), dtype=torch.uint8, device=DEVICE)  # 2.17e9 numbers in a map
     labels = torch.randint(5, (32, 1200), device=DEVICE)
-    together = ModelObjective(model, layout, images, labels).loss_and_gradient(weights)[1]
-    alone = ModelObjective(model, layout, images[-1:], labels[-1:]).loss_and_gradient(weights[-1:])[1]
+    together = ModelObjective(Network(model, layout), images, labels).loss_and_gradient(weights)[1]
+    alone = ModelObjective(Network(model, layout), images[-1:], labels[-1:]).loss_and_gradient(weights[-1:])[1]
     assert torch.equal(together[-1:], alone)
 
 

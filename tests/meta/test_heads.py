@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from metasplit.models.blur import blur_layers, blurred
 from scipy import ndimage
 from torch.func import functional_call
 
 import metasplit
+from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
 from metasplit.config.identity import identity_of
-from metasplit.config.setup import plan_of
 from metasplit.errors import MetasplitError
 from metasplit.meta import ridge
 from metasplit.meta.diagnostics import diagnose_features
 from metasplit.meta.solver import hessian_product
-from metasplit.models.blur import blur_layers, blurred
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import plain_conv4
 from tests.helpers import FREE, compute_of, relative_error, workload_of, write_classes
@@ -61,11 +61,11 @@ class Case:
         self.workload = workload = workload_of(settings)
         start = workload.step.initial_state().w0
         self.parameters = start + 0.05 * torch.randn_like(start)
-        if workload.setup.plan.is_ridge:
+        if not workload.components.algorithm.head.takes_steps:
             workload.step.unpack(self.parameters).weights["head.bias"].zero_()
 
     def check_gradient(self, plain):
-        step, (inner, outer) = self.workload.step, self.workload.setup.plan.splits[0]
+        step, (inner, outer) = self.workload.step, self.workload.components.algorithm.splits[0]
         inner, outer = (slice(window.start, window.start + window.size) for window in (inner, outer))
         leaf = self.parameters.clone().requires_grad_()
         tasks = zip(*step.tasks([0, 1]), strict=True)
@@ -128,11 +128,11 @@ def test_blurred_features_have_the_gradient_and_the_scores_of_the_plain_layers(t
 def test_inner_steps_see_the_blurred_features(tiny):
     case = Case(tiny | EXACT | BLURRED)
     (x,), (y,) = batch = case.workload.step.tasks([0])
-    problem, leaf = case.workload.setup.problem(WAY), case.parameters.clone().requires_grad_()
-    weights = problem.layout.unflatten(leaf)
+    meta_model, leaf = case.workload.components.meta_model(WAY), case.parameters.clone().requires_grad_()
+    weights = meta_model.layout.unflatten(leaf)
     logits = F.linear(blur_layers(16, 3).double()(backbone(weights, x)), weights["head.weight"], weights["head.bias"])
     (expected,) = torch.autograd.grad(F.cross_entropy(logits, y), leaf)
-    assert relative_error(problem.objective(*batch).gradient(case.parameters[None])[0], expected) < 1e-8
+    assert relative_error(meta_model.objective(*batch).gradient(case.parameters[None])[0], expected) < 1e-8
 
 
 def test_a_rule_of_ones_own_gets_the_ridge_head_from_adapt(tiny):
@@ -198,18 +198,18 @@ def test_gradient_steps_at_a_fixed_length_centre_the_queries_on_the_support(tiny
 def test_hessian_products_at_a_fixed_length(tiny):
     case = Case(tiny | EXACT | {"method": "train-val", "model.feature_length": 3})
     (x,), (y,) = batch = case.workload.step.tasks([0])
-    problem, direction = case.workload.setup.problem(WAY), torch.randn_like(case.parameters)
+    meta_model, direction = case.workload.components.meta_model(WAY), torch.randn_like(case.parameters)
     _, expected = torch.autograd.functional.vhp(
-        lambda vector: fixed_length_loss(problem.layout.unflatten(vector), x, x, y), case.parameters, direction
+        lambda vector: fixed_length_loss(meta_model.layout.unflatten(vector), x, x, y), case.parameters, direction
     )
-    found = hessian_product(problem.objective(*batch), case.parameters[None])(direction[None])
+    found = hessian_product(meta_model.objective(*batch), case.parameters[None])(direction[None])
     assert relative_error(found[0], expected) < 1e-8
 
 
 def test_the_centre_follows_weights_that_change_in_place(tiny):
     case = Case(tiny | EXACT | {"model.feature_length": 3})
     examples, weights = (
-        case.workload.setup.problem(WAY).objective(*case.workload.step.tasks([0])),
+        case.workload.components.meta_model(WAY).objective(*case.workload.step.tasks([0])),
         case.parameters[None],
     )
     examples.features(weights)
@@ -219,7 +219,7 @@ def test_the_centre_follows_weights_that_change_in_place(tiny):
 def test_the_fused_features_can_be_differentiated_again_and_twice(tiny):
     case = Case(tiny | EXACT)
     (x,), _ = batch = case.workload.step.tasks([0])
-    problem, direction = case.workload.setup.problem(WAY), torch.randn_like(case.parameters)
+    meta_model, direction = case.workload.components.meta_model(WAY), torch.randn_like(case.parameters)
 
     def derivatives(function):
         leaf = case.parameters.clone().requires_grad_()
@@ -229,8 +229,8 @@ def test_the_fused_features_can_be_differentiated_again_and_twice(tiny):
         return torch.stack([first, second, torch.autograd.grad(slope, leaf, direction)[0]])
 
     assert case.workload.hardware.kernels == "native"
-    found = derivatives(lambda leaf: problem.objective(*batch).features(leaf[None]))
-    torch.testing.assert_close(found, derivatives(lambda leaf: backbone(problem.layout.unflatten(leaf), x)))
+    found = derivatives(lambda leaf: meta_model.objective(*batch).features(leaf[None]))
+    torch.testing.assert_close(found, derivatives(lambda leaf: backbone(meta_model.layout.unflatten(leaf), x)))
 
 
 @pytest.mark.parametrize("length", [None, 2.0])
@@ -242,7 +242,7 @@ def test_protonet_is_the_softmax_of_squared_distances(tiny, length):
 
     settings = {"method": "protonet", "method.args.scale": 0.5, "lam": 0, "model.feature_length": length}
     case = Case(tiny | EXACT | settings | {"train_queries": 2})
-    assert (case.workload.setup.plan.n1, case.workload.setup.plan.n2) == (5 * WAY, 2 * WAY)
+    assert (case.workload.components.algorithm.n1, case.workload.components.algorithm.n2) == (5 * WAY, 2 * WAY)
     case.check_gradient(plain)
     case.check_scores(plain)
 
@@ -272,7 +272,7 @@ def test_meta_sgd_learns_a_rate_for_each_weight(tiny):
         return loss(weights, queries, answers)
 
     case = Case(tiny | EXACT | {"method": "meta-sgd", "lam": 0, "inner.lr": 0.03})
-    layout = case.workload.setup.problem(WAY).layout
+    layout = case.workload.components.meta_model(WAY).layout
     case.check_gradient(plain)
     case.check_scores(plain)
 
@@ -349,7 +349,7 @@ def test_effective_rank_is_that_of_the_singular_values():
 
 def identity(**settings):
     composed = compose(settings)
-    return identity_of(composed, plan_of(composed), "data", None).entries
+    return identity_of(composed, algorithm_of(composed), "data", None).entries
 
 
 def test_a_run_is_named_by_the_keys_that_it_reads():

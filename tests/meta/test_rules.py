@@ -11,7 +11,7 @@ from metasplit.meta.settings import InnerSettings, SolverSettings
 from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.base import Model
 from metasplit.models.layout import Layout
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import ModelObjective, Network
 from tests.helpers import relative_error
 
 
@@ -33,7 +33,7 @@ HEAD_ONLY = LAYOUT.mask(["head"]).double()
 @pytest.fixture
 def task():
     inner, outer = (
-        ModelObjective(TanhNetwork(), LAYOUT, torch.randn(2, 6, 3).double(), torch.arange(3).repeat(2, 2))
+        ModelObjective(Network(TanhNetwork(), LAYOUT), torch.randn(2, 6, 3).double(), torch.arange(3).repeat(2, 2))
         for _ in range(2)
     )
     return Task(inner, outer, 3.0, InnerSettings(steps=60, lr=0.3), SolverSettings(steps=24, damping=0))

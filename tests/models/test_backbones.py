@@ -87,7 +87,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_gives_the_same(tiny, monkeyp
 
     gradient, loss, seen = results()
     assert seen == 18 + 18
-    workload.setup.model.is_frozen, workload.setup.model.uses_batch_statistics = False, True
+    workload.components.model.is_frozen, workload.components.model.uses_batch_statistics = False, True
     plain_gradient, plain_loss, plain_seen = results()
     assert relative_error(gradient, plain_gradient) < 1e-10 and loss == pytest.approx(plain_loss) and plain_seen > seen
 

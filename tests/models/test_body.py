@@ -7,7 +7,8 @@ from metasplit.meta.solver import hessian_product
 from metasplit.models.conv4 import Conv4, conv4_kernels
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout
-from metasplit.models.objective import HeadForm, ModelObjective
+from metasplit.models.objective import ModelObjective, Network
+from metasplit.models.transforms import Transforms
 from tests.helpers import relative_error
 
 
@@ -31,9 +32,9 @@ def native_and_portable(channels, size, tasks):
     images = torch.randint(256, (tasks, 11, size, size, channels), dtype=torch.uint8)
     kernels = conv4_kernels("native", 16, channels, torch.float64, tasks), None
     models = [Conv4(16, channels, size, torch.float64, one) for one in kernels]
-    layout, form = Layout(models[0].initial_weights(3, 0)), HeadForm(3.0, blurred_side=size // 16)
+    layout, form = Layout(models[0].initial_weights(3, 0)), Transforms(3.0, blurred_side=size // 16)
     labels = torch.randint(3, (tasks, 11))
-    objectives = [ModelObjective(model, layout, images, labels, form=form) for model in models]
+    objectives = [ModelObjective(Network(model, layout, form), images, labels) for model in models]
     return *objectives, 0.3 * torch.randn(tasks, layout.size, dtype=torch.float64)
 
 

@@ -56,9 +56,9 @@ def test_a_run_stores_each_weight_once_and_its_classifier_has_them(tiny, layer, 
     assert metasplit.evaluate(run)["test"] == run.results["test"]
     pixels, labels = torch.randint(256, (1, 6, 16, 16, 3), dtype=torch.uint8), torch.arange(6) % 3
     workload = workload_of(settings_of(tiny, layer) | more)
-    problem = workload.setup.problem(3)
-    support = problem.objective(pixels, labels[None])
-    weights = problem.adapt(torch.cat([value.flatten() for value in saved["weights"].values()]), support)
+    meta_model = workload.components.meta_model(3)
+    support = meta_model.objective(pixels, labels[None])
+    weights = meta_model.adapt(torch.cat([value.flatten() for value in saved["weights"].values()]), support)
     images = pixels[0].permute(0, 3, 1, 2).double() / 255
     with torch.no_grad():
         assert relative_error(run.adapt(images, labels.tolist())(images), support.outputs(weights)[0]) < 1e-6
@@ -93,7 +93,7 @@ def timm_model(name):
 def test_timms_cached_attention_biases_are_each_tasks_own(tiny, name):
     own = {"model._target_": f"{__name__}.timm_model", "model.args.name": name, "model.head": TIMM[name][2]}
     workload = workload_of(tiny | own | {"data.size": 28, "precision": "float64", "compute.chunk": 2})
-    model = workload.setup.model
+    model = workload.components.model
     start, images = model.initial_weights(3, 0), model.prepare(torch.randint(256, (2, 4, 28, 28, 3)))
     with torch.no_grad():  # with a graph, they compute the biases anew
         for _ in range(2):
@@ -112,7 +112,7 @@ def test_a_run_of_a_module_that_is_now_refused_is_still_scored(tiny, monkeypatch
     with pytest.raises(MetasplitError, match=r"'body.3'.*changes its weight"):
         metasplit.train(**settings)
     with monkeypatch.context() as first_release:
-        first_release.setattr(trainer, "set_up", functools.partial(trainer.set_up, trained=True))
+        first_release.setattr(trainer, "set_up", functools.partial(trainer.build_components, trained=True))
         run = metasplit.train(**settings)
     assert metasplit.evaluate(run)["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
     assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])(torch.rand(1, 3, 16, 16)).shape == (1, 2)

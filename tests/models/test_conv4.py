@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from metasplit.data.episodes import Batch
-from metasplit.meta.ridge_head import linear_head
+from metasplit.meta.heads import linear_head
 from metasplit.meta.solver import gauss_newton_product, hessian_product
 from metasplit.models.conv4 import Conv4
 from metasplit.models.kernels import memory
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout, resize_head
-from metasplit.models.objective import ModelObjective
+from metasplit.models.objective import ModelObjective, Network
 from metasplit.models.plain_conv4 import plain_conv4
 from tests.helpers import relative_error
 
@@ -51,7 +51,7 @@ def make(kernels, tasks, filters, channels, size, dtype, images=7):
     batch = Batch(pixels, torch.randint(0, WAY, (tasks, images)))
     plain = Plain(model, layout, *batch)
     plain.network = plain_conv4(WAY, filters, channels, size).double()
-    return ModelObjective(model, layout, *batch, reduced=True), plain, weights
+    return ModelObjective(Network(model, layout), *batch, reduced=True), plain, weights
 
 
 def autograd(objective, weights):

@@ -34,7 +34,7 @@ def test_frozen_weights_stay_and_are_stored_and_shared_ones_learn(tiny):
     settings = (
         tiny | OWN | {"method": "train-val", "model.adapt": [], "model.shared": ["neck"], "model.batch_norm": "frozen"}
     )
-    run, fresh = metasplit.train(**settings), workload_of(settings).setup.model
+    run, fresh = metasplit.train(**settings), workload_of(settings).components.model
     saved = torch.load(run.path / "best.pt", weights_only=True)
     assert {name.split(".")[0] for name in saved["weights"]} == {"neck", "fc"}
     assert {"body.0.weight", "neck.2.running_mean"} <= set(saved["fixed"])
@@ -79,7 +79,10 @@ def test_attention_is_differentiated_twice(tiny, chunk):
 
 def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):
     workload = workload_of(tiny | OWN | {"model._target_": "tests.own_code.FunctionalNorm", "precision": "float64"})
-    examples, weights = workload.setup.problem(3).objective(*workload.step.tasks([0])), generic_weights(workload)[None]
+    examples, weights = (
+        workload.components.meta_model(3).objective(*workload.step.tasks([0])),
+        generic_weights(workload)[None],
+    )
     together, alone = (examples.window(9, count).outputs(weights, examples.window(0, 9)) for count in (5, 1))
     torch.testing.assert_close(together[:, :1], alone)
 

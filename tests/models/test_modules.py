@@ -45,7 +45,7 @@ def test_a_guise_has_the_plain_gradient_and_loss(tiny, arguments, method, chunk)
 def test_an_adapted_module_gives_the_plain_logits_for_one_image(tiny, arguments):
     images, results = torch.rand(7, 3, 16, 16, dtype=torch.float64), []
     for each in (arguments, {}):
-        model = workload_of(settings_of(tiny, each)).setup.model
+        model = workload_of(settings_of(tiny, each)).components.model
         weights = model.initial_weights(3, 0) | {"fc.weight": torch.eye(3, 6, dtype=torch.float64)}
         results.append(model.as_module(weights, images[:6])(images[6:]))
     torch.testing.assert_close(*results)
@@ -69,7 +69,7 @@ def test_a_frozen_layer_needs_no_second_derivative(tiny):
 )
 def test_computed_weights_and_a_heads_scale_are_learned(tiny, arguments, weight):
     settings = settings_of(tiny, arguments, method="maml", steps=2)
-    start = workload_of(settings).setup.model.initial_weights(3, 0)[weight]
+    start = workload_of(settings).components.model.initial_weights(3, 0)[weight]
     end = torch.load(metasplit.train(**settings).path / "last.pt", weights_only=True)["weights"][weight]
     assert start.all() and 0 < relative_error(end, start) < 0.1
 
@@ -95,7 +95,7 @@ def test_what_cannot_train_is_named(tiny, arguments, message):
 @pytest.mark.parametrize("arguments", [{"head": "cosine"}, {"quirk": "lambda"}], ids=str)
 def test_what_the_first_release_trained_is_still_scored(tiny, arguments, monkeypatch):
     with monkeypatch.context() as first_release:
-        first_release.setattr(trainer, "set_up", functools.partial(trainer.set_up, trained=True))
+        first_release.setattr(trainer, "set_up", functools.partial(trainer.build_components, trained=True))
         run = metasplit.train(**settings_of(tiny, arguments, method="train-train", steps=0))
     assert metasplit.evaluate(run, output="again.json")["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
 

@@ -10,7 +10,7 @@ import metasplit
 from metasplit.config.composition import compose
 from metasplit.data.episodes import Shape
 from metasplit.data.open_episodes import open_episodes
-from metasplit.models.problem import Problem
+from metasplit.models.meta_model import MetaModel
 from tests.helpers import arguments, results_in, weights_of
 
 
@@ -20,8 +20,8 @@ def settings(tiny):
 
 
 def test_both_scores_are_those_of_separate_scorings(settings, monkeypatch):
-    run, adaptations, adapt = metasplit.train(**settings), [], Problem.adapt
-    monkeypatch.setattr(Problem, "adapt", lambda *given: adaptations.append(1) or adapt(*given))
+    run, adaptations, adapt = metasplit.train(**settings), [], MetaModel.adapt
+    monkeypatch.setattr(MetaModel, "adapt", lambda *given: adaptations.append(1) or adapt(*given))
     again = metasplit.evaluate(run)
     assert len(adaptations) == settings["eval.episodes"]
     alone = metasplit.evaluate(run, eval={"batch_norm": "transductive"})

@@ -13,7 +13,7 @@ from metasplit.data.augmentation import crop, draw_crops
 from metasplit.errors import MetasplitError
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.training.optimizer import MUON_RATE, OuterState
-from metasplit.training.pretraining_step import PretrainingStep
+from metasplit.training.pretraining import PretrainingStep
 from tests.helpers import FREE, relative_error, weights_of, workload_of
 
 PRETRAIN = {"pretrain.epochs": 2, "pretrain.batch": 12, "pretrain.group": 6}
@@ -23,7 +23,7 @@ IMAGES = 44  # of the tiny training split
 
 def step_of(settings):
     workload = workload_of(settings)
-    return PretrainingStep(workload.setup, workload.episodes, workload.executor), workload
+    return workload.pretraining_step(), workload
 
 
 @pytest.mark.parametrize("kernels", ["native", "portable"])

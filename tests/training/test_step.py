@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 import metasplit
 from metasplit.benchmark.contenders import PLAIN, disagreement, generic_weights, peers
 from metasplit.benchmark.workload import Workload
+from metasplit.config.components import algorithm_of, build_components, hardware_of
 from metasplit.config.composition import CONFIGS, compose
 from metasplit.config.settings import OuterSettings
-from metasplit.config.setup import hardware_of, plan_of, set_up
 from metasplit.data.open_episodes import open_episodes
 from metasplit.errors import MetasplitError
 from metasplit.models.kernels.portable import PortableKernels
@@ -112,8 +112,8 @@ def test_the_number_of_cores_changes_no_bit(tiny):
 def test_a_meta_step_reads_nothing_back(tiny, change):
     """Tensors on the meta device have no values, so any read-back or branch on data raises."""
     settings = compose(tiny | {"compute.chunk": 2, "inner.batch": None} | change)
-    setup = set_up(settings, hardware.Hardware(torch.device("meta"), "float32", "portable"))
-    workload = Workload(setup, open_episodes(settings.data))
+    components = build_components(settings, hardware.Hardware(torch.device("meta"), "float32", "portable"))
+    workload = Workload(components, open_episodes(settings.data))
     workload.episodes.move_to(workload.hardware.device)
     state, figures = workload.step(workload.step.initial_state(), 0, diagnose=True)
     scores = workload.test.score_tasks(state.w0, *workload.episodes.draw("test", 0, [0, 1], workload.test.shape))
@@ -208,9 +208,9 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(tiny, monkeypatch, caplo
 @pytest.mark.parametrize(("way", "shot", "batch"), [(5, 5, 10), (20, 1, 14), (20, 5, 40)])
 def test_one_pass_of_minibatches_covers_the_whole_task(way, shot, batch):
     task = {"way": way, "shot": shot, "inner.steps": 3}
-    method = plan_of(compose(task | {"inner.batch": "one-pass"}))
+    method = algorithm_of(compose(task | {"inner.batch": "one-pass"}))
     assert (method.loop.batch, method.warnings()) == (batch, [])
-    assert "only 15 of" in plan_of(compose(task | {"inner.batch": 5})).warnings()[0]
+    assert "only 15 of" in algorithm_of(compose(task | {"inner.batch": 5})).warnings()[0]
 
 
 @pytest.mark.parametrize("data", ["tiered-imagenet", "folder"])

@@ -1,17 +1,19 @@
-"""Puts a model in the terms that a method works in: one vector of parameters, and `Task`s."""
+"""The meta-model: all that the outer loop learns, as one vector, and the `Task`s that a method is given at it."""
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
+from metasplit.meta.algorithm import Algorithm
 from metasplit.meta.carried import CarriedMoment
-from metasplit.meta.plan import Plan
 from metasplit.meta.task import Outcome, Task
 from metasplit.models.base import Model, Weights
 from metasplit.models.layout import Layout, resize_head
-from metasplit.models.objective import HeadForm, ModelObjective
+from metasplit.models.objective import ModelObjective, Network
+from metasplit.models.transforms import Transforms
 
 
 class Learned(NamedTuple):
@@ -22,46 +24,51 @@ class Learned(NamedTuple):
     """The method's own, and the inner Adam's if that is carried."""
 
 
-class Problem:
+class MetaModel:
     """For tasks of `way` classes. Its parameters are one vector: w0, the method's state, and what Adam carries."""
 
     def __init__(
         self,
         model: Model,
-        plan: Plan,
+        algorithm: Algorithm,
         way: int,
         device: torch.device,
         dtype: torch.dtype,
         learn_head: bool = True,
-        feature_length: float | None = None,
-        blurred_side: int | None = None,
+        transforms: Transforms = Transforms(),
     ) -> None:
         """`dtype` is that of the activations."""
-        self.plan, self._model, self._way, self._device = plan, model, way, device
+        self.algorithm, self.model, self.way, self.device = algorithm, model, way, device
         self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         w0 = self._flatten(template)
         self._state_layout, self._carried_layout = Layout(self._initial_state(w0, 0)), Layout(self._initial_carried(w0))
-        self._form = HeadForm(feature_length, plan.is_ridge, blurred_side)
-        if plan.head_only and not (model.readout if plan.is_ridge else model.head):
-            remedy = "inner.optimizer=sgd" if plan.is_ridge else "method.adapt=all, or use method=maml"
+        self._network = Network(model, self.layout, transforms, algorithm.head)
+        # A solved head has no bias, so a model's own neither adapts nor is learned.
+        head, unused = (model.head, ()) if algorithm.head.takes_steps else (model.readout[:1], model.readout[1:])
+        if algorithm.head_only and not head:
+            remedy = "method.adapt=all, or use method=maml" if algorithm.head.takes_steps else "inner.optimizer=sgd"
             raise MetasplitError(f"This model has no separate head. Set {remedy}.")
-        # The ridge head has no bias, so a model's own neither adapts nor is learned.
-        head, unused = (model.readout[:1], model.readout[1:]) if plan.is_ridge else (model.head, ())
-        adapted = head if plan.head_only else set(template) - set(model.shared)
-        self._head_only = plan.head_only or (bool(model.shared) and set(adapted) == set(model.head))
-        # Labels are dealt afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
+        adapted = head if algorithm.head_only else set(template) - set(model.shared)
+        self._head_only = algorithm.head_only or (bool(model.shared) and set(adapted) == set(model.head))
+        # Labels are drawn afresh in every task, so at a zero head the head's expected gradient is zero: only noise.
         learned = set(template) - set(unused if learn_head else model.head)
         self._adapted, self._learned, self.head_mask = (
             None if mask is None else mask.to(device, self._dtype)
             for mask in (*map(self.layout.mask, (adapted, learned)), self.layout.mask(model.head or template))
         )
-        if not plan.method.learns_shared_weights and (plan.head_only or model.shared):
+        if not algorithm.method.learns_shared_weights and (algorithm.head_only or model.shared):
             raise MetasplitError(
-                f"method={plan.name} gives no gradient to weights that do not adapt. "
+                f"method={algorithm.name} gives no gradient to weights that do not adapt. "
                 "Use method.adapt=all and no model.shared."
             )
+
+    def with_model(self, model: Model) -> "MetaModel":
+        """For a stand-in that has the same weights."""
+        other = copy.copy(self)
+        other.model, other._network = model, self._network._replace(model=model)
+        return other
 
     def pack(self, learned: Learned, seed: int = 0) -> Tensor:
         """The parameters, from a head of any size. State that `learned` lacks starts afresh, from `seed`."""
@@ -73,8 +80,9 @@ class Problem:
                 value = self._flatten(source.unflatten(value))
             if value.shape != state[name].shape:
                 raise MetasplitError(
-                    f"The state {name!r} of method={self.plan.name} was learned with shape {tuple(value.shape)}, and "
-                    f"now needs {tuple(state[name].shape)}. Use the way and the method.args that it was trained with."
+                    f"The state {name!r} of method={self.algorithm.name} was learned with shape "
+                    f"{tuple(value.shape)}, and now needs {tuple(state[name].shape)}. Use the way and the method.args "
+                    "that it was trained with."
                 )
             state[name] = value
         return torch.cat([w0, *(value.flatten() for value in state.values())])
@@ -86,33 +94,37 @@ class Problem:
     def learned_weights(self) -> Tensor:
         """1 at the weights that the outer loop learns, and 0 at the others and at the method's state."""
         size = self.layout.size + self._state_layout.size + self.carried_size
-        mask = torch.zeros(size, dtype=self._dtype, device=self._device)
+        mask = torch.zeros(size, dtype=self._dtype, device=self.device)
         mask[: self.layout.size] = 1 if self._learned is None else self._learned
         return mask
 
     def objective(self, inputs: Tensor, targets: Tensor) -> ModelObjective:
-        return ModelObjective(self._model, self.layout, inputs, targets, self._reduced, self._form)
+        return ModelObjective(self._network, inputs, targets, self._reduced)
 
     def task(
         self, parameters: Tensor, inner: ModelObjective, outer: ModelObjective, testing: bool = False
     ) -> tuple[Task, Tensor]:
         """What a method receives: the task, and w0 for each of its tasks."""
-        plan, (w0, state, carried) = self.plan, self._divide(parameters.expand(len(inner.targets), -1))
-        loop = plan.test_loop if testing else plan.loop
-        masks, update = (self._adapted, self._learned), self._model.inner_update()
+        algorithm, (w0, state, carried) = self.algorithm, self._divide(parameters.expand(len(inner.targets), -1))
+        loop = algorithm.test_loop if testing else algorithm.loop
+        masks, update = (self._adapted, self._learned), self.model.inner_update()
         outer = outer.as_queries_of(inner)
         moment = CarriedMoment(carried) if carried else None
-        return Task(inner, outer, plan.lam, loop, plan.solver, *masks, self._head_only, state, update, moment), w0
+        return Task(
+            inner, outer, algorithm.lam, loop, algorithm.solver, *masks, self._head_only, state, update, moment
+        ), w0
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for w0 and the method's state."""
         if not isinstance(outcome, Outcome) or outcome.gradient.shape[1:] != (self.layout.size,):
-            raise MetasplitError(f"method={self.plan.name} must return an Outcome whose gradient is shaped like w0.")
+            raise MetasplitError(
+                f"method={self.algorithm.name} must return an Outcome whose gradient is shaped like w0."
+            )
         gradient = outcome.gradient if self._learned is None else outcome.gradient * self._learned
         if outcome.state_gradients.keys() != self._state_layout.shapes.keys():
             raise MetasplitError(
-                f"method={self.plan.name} has the state {list(self._state_layout.shapes)}, but returns gradients for "
-                f"{list(outcome.state_gradients)}. Give Outcome.state_gradients one for each."
+                f"method={self.algorithm.name} has the state {list(self._state_layout.shapes)}, but returns gradients "
+                f"for {list(outcome.state_gradients)}. Give Outcome.state_gradients one for each."
             )
         if outcome.state_gradients:
             gradient = torch.cat([gradient, self._state_layout.flatten(outcome.state_gradients, len(gradient))], dim=1)
@@ -127,12 +139,18 @@ class Problem:
         """What each task would leave in those."""
         return self._carried_layout.flatten(moment.end or moment.start, len(moment.steps))
 
+    def as_support(self, parameters: Tensor, examples: ModelObjective) -> ModelObjective:
+        """Where adapting leaves the backbone as it is, that runs once, for the adaptation and the centre alike."""
+        if not self.algorithm.keeps_backbone:
+            return examples
+        return examples.of_head(self._divide(parameters.expand(len(examples.targets), -1))[0])
+
     def adapt(self, parameters: Tensor, support: ModelObjective) -> Tensor:
         """Each task's weights after the method's test-time adaptation. It never sees the queries."""
         task, w0 = self.task(parameters, support, support, testing=True)
-        weights = self.plan.method.adapt(task, w0)
+        weights = self.algorithm.method.adapt(task, w0)
         if not isinstance(weights, Tensor) or weights.shape != w0.shape:
-            raise MetasplitError(f"`adapt` of method={self.plan.name} must return one tensor, shaped like w0.")
+            raise MetasplitError(f"`adapt` of method={self.algorithm.name} must return one tensor, shaped like w0.")
         return weights.detach()
 
     def _divide(self, parameters: Tensor) -> tuple[Tensor, Weights, Weights]:
@@ -142,14 +160,14 @@ class Problem:
         return w0, self._state_layout.unflatten(state), self._carried_layout.unflatten(carried)
 
     def _flatten(self, weights: Weights) -> Tensor:
-        placed = {name: value.to(self._device, self._dtype) for name, value in weights.items()}
-        return self.layout.flatten(resize_head(placed, self._model.head, self._way))
+        placed = {name: value.to(self.device, self._dtype) for name, value in weights.items()}
+        return self.layout.flatten(resize_head(placed, self.model.head, self.way))
 
     def _initial_carried(self, w0: Tensor) -> Weights:
-        return CarriedMoment.initial(w0) if self.plan.carries_moment else {}
+        return CarriedMoment.initial(w0, self.algorithm.loop)
 
     def _initial_state(self, w0: Tensor, seed: int) -> Weights:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            state = self.plan.method.initial_state(w0.clone())
+            state = self.algorithm.method.initial_state(w0.clone())
         return {name: torch.as_tensor(value, dtype=w0.dtype).detach().to(w0.device) for name, value in state.items()}

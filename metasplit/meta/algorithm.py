@@ -7,6 +7,7 @@ from typing import Any
 
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
+from metasplit.meta.heads import Head, head_of
 from metasplit.meta.inner import minibatch_size
 from metasplit.meta.method import Method, RuleFunction
 from metasplit.meta.rules import RULES
@@ -15,8 +16,8 @@ from metasplit.meta.splits import Split, SplitRequest, whole
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A method, with what its settings come to for training tasks of one shape."""
+class Algorithm:
+    """A method, with the splits, the inner loop and the head that its settings come to for tasks of one shape."""
 
     name: str
     method: Method
@@ -27,7 +28,11 @@ class Plan:
     loop: InnerSettings
     test_loop: InnerSettings
     solver: SolverSettings
+    head: Head
     head_only: bool
+    """Whether nothing but the head adapts."""
+    unused: frozenset[str]
+    """The settings that change nothing, and so stay out of a run's identity."""
 
     @property
     def n1(self) -> int:
@@ -38,12 +43,14 @@ class Plan:
         return self.splits[0].outer.size
 
     @property
-    def is_ridge(self) -> bool:
-        return self.loop.optimizer == "ridge"
+    def assumes_minimum(self) -> bool:
+        """Whether its gradient is right only if the inner loop ends near one."""
+        return self.method.needs_penalty and self.method.uses_inner_loop
 
     @property
-    def carries_moment(self) -> bool:
-        return self.loop.optimizer == "adam-carried"
+    def keeps_backbone(self) -> bool:
+        """Whether it is known that adapting leaves the features as they are."""
+        return "inner" in self.method.unused_settings or (self.head_only and self.method.uses_inner_loop)
 
     def warnings(self) -> list[str]:
         seen = self.loop.steps * (minibatch_size(self.loop, self.n1) or self.n1)
@@ -79,7 +86,7 @@ def make_method(rule: Any, args: Mapping[str, Any], name: str) -> Method:
     )
 
 
-def make_plan(
+def make_algorithm(
     method: Method,
     settings: MethodSettings,
     request: SplitRequest,
@@ -87,33 +94,36 @@ def make_plan(
     inner: InnerSettings,
     solver: SolverSettings,
     test_steps: int | None,
-) -> Plan:
+) -> Algorithm:
     """A test task takes `test_steps` full-batch steps or, with None, the same steps as a training task."""
-    name = settings.name
-    if not method.takes_inner_steps:
-        inner = InnerSettings()
+    name, unused = settings.name, method.unused_settings
+    inner = InnerSettings() if "inner" in unused else inner
+    head = head_of(inner)
     if method.needs_penalty and lam == 0:
         raise MetasplitError(f"lam must be above 0 for method={name}, which relies on the penalty.")
-    if method.refuses_penalty and lam != 0:
+    if "lam" in unused and lam != 0:
         raise MetasplitError(f"method={name} has no penalty, so lam must be 0. method=train-train has one.")
-    if method.plain_sgd and inner.optimizer != "sgd":
+    if "inner.optimizer" in unused and inner.optimizer != "sgd":
         raise MetasplitError(f"method={name} is defined for plain gradient steps. Set inner.optimizer=sgd.")
-    if inner.optimizer == "ridge":
+    if not head.takes_steps:
         if lam == 0:
-            remedy = "Use method=train-train" if method.refuses_penalty else "Set lam above 0"
+            remedy = "Use method=train-train" if "lam" in unused else "Set lam above 0"
             raise MetasplitError(f"inner.optimizer=ridge needs a penalty, and method={name} has none. {remedy}.")
         inner = replace(inner, batch=None)
-    if not method.uses_outer_loss and request.kind != "whole":
+    if "split_ratio" in unused and request.kind != "whole":
         raise MetasplitError(f"method.rule={settings.rule} has no outer loss to split off. Set method.split=whole.")
     split, splits = _splits(method, request, name)
     loop = replace(
         inner,
         batch=minibatch_size(inner, splits[0].inner.size),
-        safeguard=inner.safeguard and inner.optimizer == "sgd" and not method.plain_sgd,
+        safeguard=inner.safeguard and inner.optimizer == "sgd" and "inner.optimizer" not in unused,
     )
     test_loop = replace(loop, batch=None, steps=test_steps) if test_steps else replace(loop, batch=inner.batch)
-    head_only = settings.adapt == "head" or loop.optimizer == "ridge"
-    return Plan(name, method, split, splits, lam, loop, test_loop, solver, head_only)
+    if settings.rule in RULES:  # a user's may read any setting, whatever the head
+        unused |= {"inner", "cg"} if not head.takes_steps else set()
+        unused |= {"cg.damping", "cg.curvature"} if solver.steps == 0 else set()
+    head_only = settings.adapt == "head" or not head.takes_steps
+    return Algorithm(name, method, split, splits, lam, loop, test_loop, solver, head, head_only, unused)
 
 
 def _splits(method: Method, request: SplitRequest, name: str) -> tuple[str, list[Split]]:

@@ -1,0 +1,56 @@
+"""Brings what an earlier release stored to today's form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from metasplit.data.settings import DEALT
+from metasplit.models.settings import ModelSettings
+from metasplit.runs.leaks import NOT_IN_IMAGENET, Leak, weights_from_outside
+from metasplit.schema import merge
+
+# The keys that came later, at what they were until then, each beside a key that shows whether it applies.
+LATER_KEYS = {
+    "model.feature_length": (None, "model.name"),
+    "model.feature_blur": (False, "model.filters"),
+    "model.prior_images": (0, "model.filters"),
+    "train_queries": (1, "shot"),
+    "outer.weight_decay": (0.0, "outer.lr"),
+    "eval.test_queries": (1, "eval.episodes"),
+}
+RENAMED_KEYS = {"model.reaches": "model.behaviour", "method.reaches": "method.behaviour"}
+WORDS_OF_LEAKS = {
+    Leak.IMAGENET: "seen ImageNet",
+    Leak.OTHER_DATA: "trained on other data or other splits",
+    Leak.FILE: "began with weights from a file",
+    Leak.CODE: "began with weights that its code loads or keeps",
+    Leak.COPIES: "repeat another of their class, which raises the scores",
+}
+
+
+def completed(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Any of a run's JSON files, a card or a checkpoint, with the keys that its release did not write."""
+    record = dict(record)
+    if "settings" in record:  # a split that was drawn at random was then drawn in another way
+        data = record["settings"]["data"]
+        record["settings"] = {**record["settings"], "data": {"legacy": data["name"] in DEALT, **data}}
+    for part in record.keys() & {"identity", "protocol"}:
+        entries = {RENAMED_KEYS.get(key, key): value for key, value in record[part].items()}
+        later = {key: value for key, (value, sign) in LATER_KEYS.items() if sign in entries and key not in entries}
+        record[part] = entries | {key: later[key] for key in later if part == "identity" or key.startswith("eval.")}
+    if "warnings" in record and "possible_leaks" not in record:
+        record["possible_leaks"] = _leaks_of(record)
+    if "evaluations" in record:
+        record["evaluations"] = list(map(completed, record["evaluations"]))
+    return record
+
+
+def _leaks_of(record: Mapping[str, Any]) -> list[str]:
+    leaks = [leak for leak, words in WORDS_OF_LEAKS.items() if any(words in one for one in record["warnings"])]
+    if (identity := record.get("identity")) and "left_out_classes" not in record:  # it warned of fewer cases then
+        model = merge({}, {key: value for key, value in identity.items() if key.startswith("model.")})["model"]
+        outside = weights_from_outside(
+            ModelSettings(model["name"], _target_=model.get("_target_"), args=model.get("args", {}))
+        )
+        leaks += [Leak.IMAGENET] * ("imagenet" in outside and identity["data.name"] not in NOT_IN_IMAGENET)
+        leaks += [Leak.FILE] * ("file" in outside)
+    return [leak.value for leak in dict.fromkeys(leaks)]

@@ -1,24 +1,55 @@
 """`model=timm`: any of timm's models, with the head, mean and deviation that its own configuration gives."""
 
-import importlib.util
+import contextlib
+import itertools
 import logging
 import statistics
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+from urllib.error import URLError
 
 from torch import nn
 
 from metasplit.errors import MetasplitError
+from metasplit.models.naming import first_line
 from metasplit.models.pretrained import is_pretrained
 from metasplit.models.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
+def create_timm_model(name: str, **arguments: Any) -> nn.Module:
+    """`timm.create_model`, with short errors."""
+    import timm  # slow to import
+
+    with _short_errors(name):
+        return timm.create_model(name, **arguments)
+
+
+@contextlib.contextmanager
+def _short_errors(name: str) -> Iterator[None]:
+    hub, lines = logging.getLogger("huggingface_hub.utils._http"), itertools.count()
+
+    def is_first(_: logging.LogRecord) -> bool:  # without a network, the Hub logs two dozen lines of retries
+        return next(lines) == 0
+
+    hub.addFilter(is_first)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, URLError) or type(error).__module__.startswith(("huggingface_hub", "http")):
+            raise MetasplitError(
+                f"The weights of {name} are not cached, and cannot be downloaded. Check the name and the network. "
+                "`metasplit predict run=shipped:mini-fast` needs no download."
+            ) from error
+        raise MetasplitError(f"timm cannot make {name}: {first_line(error)} Check its name and settings.") from error
+    finally:
+        hub.removeFilter(is_first)
+
+
 def timm_arguments(settings: ModelSettings, channels: int, size: int) -> dict[str, Any]:
     """For `timm.create_model`."""
-    if not importlib.util.find_spec("timm"):
-        raise MetasplitError("model=timm needs the package timm. Install it with `pip install 'metasplit[timm]'`.")
     if not isinstance(name := settings.args.get("model_name"), str):
         raise MetasplitError("model=timm needs model.args.model_name, such as resnet18.a1_in1k.")
     import timm

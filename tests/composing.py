@@ -1,5 +1,3 @@
-"""Apart from `helpers`, which the CUDA tests import where there is no Hydra."""
-
 import hydra
 
 from metasplit.commands import train

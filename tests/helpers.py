@@ -12,6 +12,7 @@ from metasplit.config.components import build_components
 from metasplit.config.composition import compose
 from metasplit.data.open_episodes import open_episodes
 from metasplit.data.preparation import open_store
+from metasplit.runs.migration import completed
 
 REPOSITORY = Path(__file__).parent.parent
 SPLITS = ("train", "val", "test")
@@ -98,6 +99,11 @@ def contents(folder):
 
 def results_in(out):
     return {path.parent.name: json.loads(path.read_text()) for path in sorted(Path(out).glob("*/results.json"))}
+
+
+def possible_leaks(record):
+    """Also of a record in the form of an earlier release."""
+    return completed(record)["possible_leaks"]
 
 
 def scores_in(out):

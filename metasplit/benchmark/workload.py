@@ -17,6 +17,7 @@ class Workload:
         settings, shape = self.settings, self.settings.support_shape("test")
         meta_model = components.meta_model(settings.train_shape[0])
         self.step = MetaStep(meta_model, episodes, self.executor, settings.sampling, settings.outer, settings.steps)
+        meta_model.note_start(self.step.initial_state().w0)
         self.test = Scorer(components.meta_model(shape[0]), episodes, self.executor, "test", shape, settings.eval)
 
     def pretraining_step(self, executor: Executor | None = None) -> PretrainingStep:

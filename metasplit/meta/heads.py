@@ -1,8 +1,11 @@
 """The ways to find a task's head: by gradient steps, by ridge regression, or from the class means."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from metasplit.errors import MetasplitError
 from metasplit.meta.inner import descend
 from metasplit.meta.settings import InnerSettings
 from metasplit.meta.task import Objective, Outcome, Task
@@ -85,14 +88,19 @@ def ridge(features: Tensor, targets: Tensor, lam: float | Tensor) -> Tensor:
     `targets` is (tasks, examples, outputs), and `lam` a number or one for each task.
     """
     # In float64 no switch can bring TF32 in, and an examples × examples system costs next to nothing.
-    x, y = features.double(), targets.double()
-    penalty = x.shape[1] * (lam.double()[:, None, None] if isinstance(lam, Tensor) else lam)
-    system = x @ x.mT + penalty * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    x = features.double()
+    return (ridge_solver(x @ x.mT, lam)(targets.double()).mT @ x).to(features.dtype)
+
+
+def ridge_solver(gram: Tensor, lam: float | Tensor) -> Callable[[Tensor], Tensor]:
+    """From targets to their ridge head, as a combination of the examples' features. It is NaN if there is none."""
+    count = gram.shape[1]
+    penalty = count * (lam.double()[:, None, None] if isinstance(lam, Tensor) else lam)
     # A CUDA graph can hold these three calls. `cholesky` and `solve` check for errors on the host, and `solve_ex` and
     # `cholesky_solve` may go to MAGMA.
-    lower, failure = torch.linalg.cholesky_ex(system)
-    dual = torch.linalg.solve_triangular(lower.mT, torch.linalg.solve_triangular(lower, y, upper=False), upper=True)
-    return (torch.where(failure == 0, 1.0, torch.nan)[:, None, None] * dual.mT @ x).to(features.dtype)
+    lower, failure = torch.linalg.cholesky_ex(gram + penalty * torch.eye(count, dtype=gram.dtype, device=gram.device))
+    solve, is_sound = torch.linalg.solve_triangular, torch.where(failure == 0, 1.0, torch.nan)[:, None, None]
+    return lambda targets: is_sound * solve(lower.mT, solve(lower, targets, upper=False), upper=True)
 
 
 def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -101,6 +109,8 @@ def linear_head(features: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 def one_hot(labels: Tensor, classes: int, dtype: torch.dtype) -> Tensor:
     """Unlike PyTorch's, it reads no value back."""
+    if labels.is_floating_point():
+        raise MetasplitError("This method needs classes, and these tasks are a regression. Use another, such as maml.")
     return (labels[..., None] == torch.arange(classes, device=labels.device)).to(dtype)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from metasplit.meta.heads import linear_head
 from metasplit.models.base import Model, Weights
 
+PROJECTION = "projection.weight"
 WEIGHTS_AT_ONCE, MOST_TASKS = 2**22, 256
 
 
@@ -59,7 +60,7 @@ class Projection(Dense):
         super().__init__((size, size), dtype, False, has_classes)
 
     def features(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
-        return linear_head(batch, weights["projection.weight"])
+        return linear_head(batch, weights[PROJECTION])
 
     def _layers(self) -> dict[str, nn.Module]:
         layer = nn.Linear(self._widths[0], self._widths[1], bias=False)

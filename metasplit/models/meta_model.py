@@ -9,10 +9,13 @@ from torch import Tensor
 from metasplit.errors import MetasplitError
 from metasplit.meta.algorithm import Algorithm
 from metasplit.meta.carried import CarriedMoment
+from metasplit.meta.rules import Envelope, Implicit
 from metasplit.meta.task import Outcome, Task
 from metasplit.models.base import Model, Weights
+from metasplit.models.dense import PROJECTION, Projection
 from metasplit.models.layout import Layout, resize_head
 from metasplit.models.objective import ModelObjective, Network
+from metasplit.models.projected_ridge import summed_gradient
 from metasplit.models.transforms import Transforms
 
 
@@ -40,6 +43,7 @@ class MetaModel:
         """`dtype` is that of the activations."""
         self.algorithm, self.model, self.way, self.device = algorithm, model, way, device
         self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
+        self._learns_head, self.has_zero_head = learn_head, False
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         w0 = self._flatten(template)
@@ -113,6 +117,25 @@ class MetaModel:
         return Task(
             inner, outer, algorithm.lam, loop, algorithm.solver, *masks, self._head_only, state, update, moment
         ), w0
+
+    def fused_gradient(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor | None:
+        """A shortcut, where there is one, to the sum of the tasks' gradients. It needs a head of w0 that is zero."""
+        algorithm, length, rule = self.algorithm, self._network.transforms.length, type(self.algorithm.method)
+        applies = isinstance(self.model, Projection) and rule in (Envelope, Implicit) and not algorithm.head.takes_steps
+        if not (applies and length and self.has_zero_head):
+            return None
+        x, projection = self.model.prepare(inputs), self.layout.unflatten(parameters)[PROJECTION]
+        wanted = self.objective(inputs, targets).residuals(x.new_zeros(*x.shape[:2], self.way, dtype=torch.float64))
+        gradient = torch.zeros_like(parameters)
+        for split in algorithm.splits:
+            own = summed_gradient(projection, x, wanted, split, algorithm.lam, length, rule is Envelope)
+            self.layout.unflatten(gradient)[PROJECTION].add_(own, alpha=1 / len(algorithm.splits))
+        return gradient
+
+    def note_start(self, parameters: Tensor) -> None:
+        """Reads the parameters that training starts from, since no step may read a value back."""
+        weights = self.layout.unflatten(parameters[: self.layout.size])
+        self.has_zero_head = not (self._learns_head or any(weights[name].any() for name in self.model.head))
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for w0 and the method's state."""

@@ -63,7 +63,7 @@ def outer_update(
     proposed = OuterState(state.w0 - rate * direction, first, second, updates)
     if carried is not None:
         proposed.w0[-len(carried) :] = carried
-    finite = norm.isfinite() & proposed.w0.isfinite().all()
+    finite = norm.isfinite() & proposed.w0.sum().isfinite()
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
 
 

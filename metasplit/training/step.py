@@ -24,6 +24,9 @@ def summed_gradients(
 
     This is what a GPU replays as a graph, so it reads no value back.
     """
+    fused = meta_model.fused_gradient(parameters, inputs, targets)
+    if fused is not None and not diagnose:
+        return {"gradient": fused}
     method, splits = meta_model.algorithm.method, meta_model.algorithm.splits
     examples = meta_model.objective(inputs, targets)
     totals: Figures = {}
@@ -42,7 +45,7 @@ def summed_gradients(
             figures |= outcome.metrics
         for name, value in figures.items():
             totals[name] = totals.get(name, 0) + value.detach().sum(0) / len(splits)
-    return totals
+    return totals if fused is None else totals | {"gradient": fused}  # so that logging changes no rounding
 
 
 def summed_feature_figures(meta_model: MetaModel, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Figures:

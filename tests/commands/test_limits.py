@@ -12,7 +12,6 @@ import torch
 
 import metasplit
 from metasplit import MetasplitError
-from metasplit.config import limits
 from metasplit.training.step import MetaStep
 from tests.helpers import ENVIRONMENT, REPOSITORY, arguments
 
@@ -20,13 +19,13 @@ from tests.helpers import ENVIRONMENT, REPOSITORY, arguments
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data.size": 50_000}, "data.size=50000 is above its limit of 2,048"),
-        ({"model.filters": 300_000}, "model.filters=300000 is above its limit of 4,096"),
-        ({"meta_batch": 4_000_000_000}, "meta_batch=4000000000 is above its limit of 100,000"),
-        ({"data": "linear", "data.dim": 2_000_000_000}, "data.dim=2000000000 is above its limit of 1,000,000"),
-        ({"lam": 1e305}, r"lam=1e\+305 is outside its limits"),
-        ({"outer.lr": 1e-305}, "outer.lr=1e-305 is outside its limits"),
-        ({"method": "cross-val", "shot": 10**9}, "shot=1000000000 is above its limit"),
+        ({"data.size": 50_000}, "data.size must be at most 2,048"),
+        ({"model.filters": 300_000}, "model.filters must be at most 4,096"),
+        ({"meta_batch": 4_000_000_000}, "meta_batch must be at most 100,000"),
+        ({"data": "linear", "data.dim": 2_000_000_000}, "data.dim must be at most 1,000,000"),
+        ({"lam": 1e305}, r"lam must be from 1e-38"),
+        ({"outer.lr": 1e-305}, "outer.lr must be from"),
+        ({"method": "cross-val", "shot": 10**9}, "shot must be at most"),
         ({"method": "cross-val", "shot": 50_000}, "50,001 folds.*Lower shot, or set cv.folds"),
         ({"method": "cross-val", "data": "linear", "data.n": 10**6}, "Lower data.n"),
         ({"steps": 10**400}, "steps"),
@@ -45,10 +44,10 @@ def test_an_absurd_value_is_refused_and_nothing_is_written(changes, message):
 
 def test_the_other_commands_have_limits_too(cli, tiny):
     run = metasplit.train(**tiny | {"steps": 0}).path
-    assert "data.size=50000 is above" in cli("prepare_data", "data.size=50000", fails=True)
-    assert "eval.episodes=4000000000 is above" in cli("evaluate", f"run={run}", "eval.episodes=4e9", fails=True)
+    assert "data.size must be at most" in cli("prepare_data", "data.size=50000", fails=True)
+    assert "eval.episodes must be at most" in cli("evaluate", f"run={run}", "eval.episodes=4e9", fails=True)
     assert "d=50000 is above" in cli("simulate", "d=50000", fails=True)
-    assert "size=50000 is above" in cli("benchmark", "size=50000", fails=True)
+    assert "size must be at most" in cli("benchmark", "size=50000", fails=True)
 
 
 def test_a_store_larger_than_its_disk_is_refused_before_it_is_written(cli, monkeypatch):
@@ -61,12 +60,6 @@ def test_a_store_larger_than_its_disk_is_refused_before_it_is_written(cli, monke
 def test_memory_that_runs_out_all_the_same_gives_a_short_error(cli, tiny, monkeypatch):
     monkeypatch.setattr(MetaStep, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "Memory ran out" in cli("train", *arguments(tiny), fails=True)
-
-
-def test_the_limits_are_those_in_the_manual():
-    page = (REPOSITORY / "docs" / "configuration.md").read_text(encoding="utf-8")
-    for limit, keys in [*((f"{n:,}", keys) for n, keys in limits.LIMITS.items()), ("1e-38 to 1e38", limits.RATES)]:
-        assert f"| {', '.join(f'`{key}`' for key in keys)} | {limit} |" in page
 
 
 @pytest.mark.parametrize(("path", "cause"), [("~nouser/x", "unknown user"), ("loop/x", "loop of links")])

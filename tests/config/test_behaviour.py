@@ -315,7 +315,7 @@ def test_the_report_pools_seeds_of_one_behaviour_alone(quick, monkeypatch):
 def test_a_run_without_a_probe_is_not_reused_and_still_opens(quick, cli, monkeypatch, caplog):
     settings = quick | METHOD | PRETRAINING | {"outer.schedule": "constant", "eval.every": 1}
     with monkeypatch.context() as release:  # which recorded a hash of the whole file, and nothing else
-        release.setattr("metasplit.training.origin.with_behaviour", lambda identity, components: (identity, {}))
+        release.setattr("metasplit.training.provenance.with_behaviour", lambda identity, components: (identity, {}))
         release.setattr(
             "metasplit.config.identity.source_digest", lambda _: hashlib.sha256(CODE.encode()).hexdigest()[:16]
         )

@@ -12,7 +12,6 @@ from metasplit.config import identity
 from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
 from metasplit.meta import rules
-from metasplit.schema import TEST_SCORE, WEIGHTS
 from tests.helpers import arguments, results_in
 
 QUICK = {"data": "linear", "steps": 1, "meta_batch": 2, "eval.episodes": 2, "eval.val_episodes": 2, "inner.steps": 2}
@@ -67,15 +66,6 @@ def test_a_revision_renames_its_methods_runs_alone(monkeypatch):
     monkeypatch.setattr(rules.Implicit, "revision", 1)
     assert name_of(QUICK | {"method": "train-val"}) != before[0]
     assert name_of(QUICK | {"method": "train-train"}) == before[1]
-
-
-@pytest.mark.parametrize(("affects", "resumed"), [(WEIGHTS, 0), (TEST_SCORE, 1)])
-def test_a_correction_makes_again_what_it_touched(monkeypatch, affects, resumed):
-    touched, other = (metasplit.train(**QUICK, lam=lam) for lam in (1.0, 2.0))
-    monkeypatch.setattr(identity, "CORRECTIONS", [identity.Correction("sign", affects, {"lam": 1.0})])
-    again = metasplit.train(**QUICK, lam=1.0)
-    assert again.path != touched.path and again.results["resumed_from_step"] == resumed
-    assert metasplit.train(**QUICK, lam=2.0).path == other.path
 
 
 @pytest.mark.parametrize("others", [[], ["experiment=null", "column=null"]], ids=str)

@@ -1,8 +1,7 @@
-"""The solved heads and the fixed feature length in a CUDA graph. These need neither Hydra nor any data."""
+"""The solved heads and the fixed feature length in a CUDA graph. These need no data."""
 
 import pytest
 import torch
-from metasplit.training.prior import measure_prior
 
 from tests.helpers import relative_error, workload_of
 
@@ -17,6 +16,13 @@ CASES = [
 ]
 
 
+def measure_prior(workload, w0):
+    workload.components.model.complete_fixed_state(
+        workload.step.unpack(w0).weights,
+        lambda index, count: workload.episodes.draw_examples(0, [index], count, None)[0],
+    )
+
+
 @pytest.mark.parametrize("change", CASES, ids=str)
 @pytest.mark.parametrize("tasks", [1, 4])  # cuSOLVER has one routine for a single system, and another for a batch
 @pytest.mark.parametrize("kernels", ["portable", "triton"])  # by name, since `auto` would hide a failure
@@ -25,9 +31,9 @@ def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks, kernels):
     gpu = workload_of(settings | {"device": "cuda", "compute.kernels": kernels})
     cpu = workload_of(settings | {"precision": "float64"})
     w0 = cpu.step.initial_state().w0
-    measure_prior(cpu.components, cpu.episodes, cpu.step.unpack(w0).weights)
+    measure_prior(cpu, w0)
     with gpu.running():
-        measure_prior(gpu.components, gpu.episodes, gpu.step.unpack(w0.float().cuda()).weights)
+        measure_prior(gpu, w0.float().cuda())
         errors = [
             relative_error(gpu.step.gradient(w0.float().cuda(), step)[0], cpu.step.gradient(w0, step)[0])
             for step in range(5)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from metasplit.models.blur import blur_layers, blurred
 from scipy import ndimage
 from torch.func import functional_call
 
@@ -20,6 +19,7 @@ from metasplit.meta.diagnostics import diagnose_features
 from metasplit.meta.solver import hessian_product
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.plain_conv4 import plain_conv4
+from metasplit.models.transforms import Transforms
 from tests.helpers import FREE, compute_of, relative_error, workload_of, write_classes
 
 WAY, LAM = 3, 0.07
@@ -33,6 +33,10 @@ BODY = plain_conv4(WAY, 16, 3, 16)[:-1]
 @pytest.fixture(scope="session")
 def tiny(tiny):
     return tiny | FREE
+
+
+def blur_layers(filters, side):
+    return Transforms(blurred_side=side).layers(torch.zeros(filters * side**2))[0]
 
 
 def backbone(weights, images):
@@ -110,7 +114,10 @@ def test_each_ridge_arm_has_the_gradient_and_the_scores_of_the_primal_formula(ti
 def test_the_blur_is_scipys_binomial_filter(side):
     maps = torch.randn(2, 4, side, side, dtype=torch.float64)
     expected = ndimage.convolve(maps.numpy(), np.outer([1, 2, 1], [1, 2, 1])[None, None] / 16, mode="nearest")
-    for found in (blurred(maps.flatten(1), side), blur_layers(4, side).double()(maps.flatten(1))):
+    for found in (
+        Transforms(blurred_side=side).apply(maps.flatten(1), None),
+        blur_layers(4, side).double()(maps.flatten(1)),
+    ):
         torch.testing.assert_close(found, torch.from_numpy(expected).flatten(1))
 
 

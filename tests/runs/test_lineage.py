@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import metasplit
-from metasplit.runs.lineage import possible_leaks
-from tests.helpers import write_split_folders
+from tests.helpers import possible_leaks, write_split_folders
 
 IMAGENET = "The model's pretrained weights have probably seen ImageNet, which holds miniImageNet's test classes."
 OF_A_RUN = "init_from was trained on other data or other splits, which may hold these test classes."

@@ -13,10 +13,9 @@ from metasplit import MetasplitError
 from metasplit.data.checksums import image_digest
 from metasplit.data.episodes import DataClass
 from metasplit.runs.folder import RunFolder
-from metasplit.runs.lineage import possible_leaks
 from metasplit.runs.seen_classes import among, recorded
 from metasplit.runs.shipped import shipped_names
-from tests.helpers import make_pictures, write_split_folders
+from tests.helpers import make_pictures, possible_leaks, write_split_folders
 
 PRETRAINED = {"steps": 0, "pretrain.epochs": 1, "pretrain.batch": 32}
 

@@ -7,17 +7,21 @@ import pytest
 
 import metasplit
 from metasplit.errors import MetasplitError
-from metasplit.models.pretrained import SEEN_IMAGENET
-from metasplit.runs.lineage import OTHER_DATA, possible_leaks
 from metasplit.runs.results import KEPT_THE_START
-from tests.helpers import write_split_folders
+from tests.helpers import possible_leaks, write_split_folders
 from tests.runs.test_seen_classes import without_its_record
+
+SEEN_IMAGENET, OTHER_DATA = "seen ImageNet", "trained on other data or other splits"  # as earlier releases warned
 
 
 def test_the_warnings_of_a_run_without_a_record_follow_its_weights_into_the_card(tiny, cli):
     first = without_its_record(metasplit.train(**tiny))
     warnings = [SEEN_IMAGENET, f"init_from was {OTHER_DATA}", "of training"]
-    (first.path / "results.json").write_text(json.dumps(first.results | {"warnings": warnings}))
+    (first.path / "results.json").write_text(
+        json.dumps(
+            {key: value for key, value in first.results.items() if key != "possible_leaks"} | {"warnings": warnings}
+        )
+    )
     second = metasplit.train(**tiny, init_from=first)
     cli("export", f"run={second.path}", "output=exported")
     third = metasplit.train(**tiny, init_from="exported")

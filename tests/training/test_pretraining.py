@@ -90,7 +90,7 @@ def test_it_resumes_exactly_on_any_number_of_cores_and_draws_its_curve(tiny, mon
     settings, usual = tiny | PRETRAIN | TUNED, PretrainingStep.__call__
     whole = metasplit.train(**settings, out="whole")
 
-    def interrupted(self, state, step):
+    def interrupted(self, state, step, _):
         if step == 3:
             os.kill(os.getpid(), signal.SIGINT)
         return usual(self, state, step)

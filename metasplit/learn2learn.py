@@ -109,7 +109,7 @@ class _StoreDataset(Dataset[tuple[Tensor, int]]):
         first = sum(len(store.sizes[earlier]) for earlier in SPLITS[: SPLITS.index(split)])
         self.labels: list[int] = (first + np.repeat(np.arange(len(store.sizes[split])), store.sizes[split])).tolist()
         self.fingerprint = store.fingerprint
-        self._images = store.images[store.starts[split][0] :][: len(self.labels)]
+        self._images = store.examples[store.starts[split][0] :][: len(self.labels)]
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -23,9 +23,8 @@ from metasplit.config.checks import check_memory
 from metasplit.config.components import build_components, hardware_of
 from metasplit.config.settings import Settings
 from metasplit.data.checksums import DIGEST_BYTES
-from metasplit.data.image_episodes import ImageEpisodes
-from metasplit.data.images import Picture
-from metasplit.data.store import SPLITS, SplitImages, Store, write_store
+from metasplit.data.store import SPLITS, Item, Store, write_store
+from metasplit.data.store_episodes import StoreEpisodes
 from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
 from metasplit.runtime.hardware import resolve_device
@@ -139,17 +138,17 @@ def _gpu_kernels(settings: Settings) -> list[str]:
     return ["triton", "portable"]
 
 
-def _noise(settings: Settings, folder: Path) -> ImageEpisodes:
+def _noise(settings: Settings, folder: Path) -> StoreEpisodes:
     """A store of noise: the time does not depend on what the pictures show."""
     rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
     classes = {str(index): settings.shot + 4 for index in range(2 * settings.way)}
 
-    def images() -> Iterator[tuple[str, Picture]]:
-        for _ in range(sum(classes.values())):
-            yield "noise", Picture(rng.integers(0, 256, shape, np.uint8), rng.bytes(DIGEST_BYTES))
+    def images() -> Iterator[Item]:
+        for _ in range(len(SPLITS) * sum(classes.values())):
+            yield Item("noise", rng.integers(0, 256, shape, np.uint8), rng.bytes(DIGEST_BYTES))
 
-    write_store(folder, (SplitImages(split, classes, images()) for split in SPLITS), shape, {"form": "noise"})
-    return ImageEpisodes(Store(folder), settings.data)
+    write_store(folder, dict.fromkeys(SPLITS, classes), images(), {"form": "noise"})
+    return StoreEpisodes(Store(folder), settings.data)
 
 
 def _agreement(settings: Settings, folder: Path, threads: int) -> dict[str, dict[str, float]]:

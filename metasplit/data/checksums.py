@@ -20,8 +20,9 @@ T = TypeVar("T")
 class Fingerprint:
     """Names stay out of it: the same pictures in the same order are the same data in any form."""
 
-    def __init__(self, shape: Iterable[int]) -> None:
-        self._digest = hashlib.sha256(repr(tuple(shape)).encode())
+    def __init__(self, kind: Iterable[int | str]) -> None:
+        """`kind` is the shape of an example, or the key of the encoder that the pictures go through."""
+        self._digest = hashlib.sha256(repr(tuple(kind)).encode())
 
     def begin_split(self, name: str, sizes: Iterable[int]) -> None:
         self._digest.update(repr((name, list(sizes))).encode())

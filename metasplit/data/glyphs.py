@@ -1,12 +1,12 @@
 """The starter set: invented characters, each a few pen strokes, drawn by an unsteady hand over a stray mark."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from metasplit.data.images import ImageShape, Picture, conform
-from metasplit.data.store import SplitImages
+from metasplit.data.rows import Row
 
 VERSION = 1  # raise it with any change to the drawing, so that cached stores are made again
 CLASSES = {"train": 240, "val": 60, "test": 60}
@@ -18,18 +18,13 @@ _ALONG = np.linspace(0, 1, 9)[:, None]
 _BEZIER = np.hstack([(1 - _ALONG) ** 2, 2 * _ALONG * (1 - _ALONG), _ALONG**2])
 
 
-def glyph_splits(seed: int, shape: ImageShape) -> Iterator[SplitImages]:
+def glyph_rows(seed: int) -> Iterator[Row]:
     for number, (split, count) in enumerate(CLASSES.items()):
-        names = [f"{split}-{index:03}" for index in range(count)]
-        yield SplitImages(split, dict.fromkeys(names, DRAWINGS), _drawings(names, [seed, number], shape))
-
-
-def _drawings(names: list[str], seed: list[int], shape: ImageShape) -> Iterator[tuple[str, Picture]]:
-    rng = np.random.default_rng(seed)
-    for name in names:
-        strokes = rng.uniform(-0.36, 0.36, (STROKES, 3, 2))
-        for index in range(DRAWINGS):
-            yield f"{name}/{index}", conform(_draw(strokes, rng), shape)
+        rng = np.random.default_rng([seed, number])
+        for name in (f"{split}-{index:03}" for index in range(count)):
+            strokes = rng.uniform(-0.36, 0.36, (STROKES, 3, 2))
+            for index in range(DRAWINGS):
+                yield Row(f"{name}/{index}", name, split, functools.partial(_draw(strokes, rng).convert, "RGB"))
 
 
 def _draw(strokes: np.ndarray, rng: np.random.Generator) -> Image.Image:

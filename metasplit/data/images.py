@@ -1,13 +1,13 @@
-"""Decodes any common picture to uint8 pixels of the store's shape."""
+"""Opens any common picture, and brings it to the shape of a store."""
 
 import contextlib
 import io
-import itertools
 import logging
 import os
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
@@ -60,6 +60,11 @@ def is_image(name: str) -> bool:
 
 
 def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None) -> Picture:
+    return conform(open_picture(source, name), shape)
+
+
+def open_picture(source: str | Path | BinaryIO, name: object = None) -> Image.Image:
+    """Upright and in RGB, at its own size. An error calls it `name`."""
     name = name or source
     with contextlib.ExitStack() as stack:
         try:
@@ -68,7 +73,7 @@ def decode(source: str | Path | BinaryIO, shape: ImageShape, name: object = None
         except OSError as error:
             raise MetasplitError(f"Cannot read {name}: {error.strerror}. Check its path and permissions.") from error
         try:
-            return conform(_as_shown(stack.enter_context(_open(file))), shape)
+            return as_rgb(as_shown(stack.enter_context(_open(file))))
         except Image.DecompressionBombError:
             raise MetasplitError(f"{name} has more than {MAX_PIXELS:,} pixels. Shrink it.") from None
         except Exception as error:  # each of Pillow's decoders has its own kinds
@@ -95,7 +100,7 @@ def _open(file: BinaryIO) -> Image.Image:
         return image
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if isinstance(image, TiffImagePlugin.TiffImageFile):
@@ -124,8 +129,8 @@ def _tiff_as_shown(image: TiffImagePlugin.TiffImageFile) -> Image.Image:
     return Image.fromarray(values)
 
 
-def conform(image: Image.Image, shape: ImageShape) -> Picture:
-    """Transparency becomes white, and the whole picture is squashed to a square."""
+def as_rgb(image: Image.Image) -> Image.Image:
+    """Transparency becomes white."""
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not (values.min() >= 0 and values.max() <= white):
@@ -133,8 +138,12 @@ def conform(image: Image.Image, shape: ImageShape) -> Picture:
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = image if image.mode == "RGB" else image.convert("RGB")
-    small = (rgb if shape.channels == 3 else image.convert("L")).resize((shape.size,) * 2, Image.Resampling.LANCZOS)
+    return image.convert("RGB")
+
+
+def conform(rgb: Image.Image, shape: ImageShape) -> Picture:
+    """The whole picture is squashed to a square."""
+    small = (rgb if shape.channels == 3 else rgb.convert("L")).resize((shape.size,) * 2, Image.Resampling.LANCZOS)
     return Picture(np.asarray(small).reshape(shape.size, shape.size, shape.channels), image_digest(rgb.tobytes()))
 
 
@@ -146,11 +155,18 @@ def picture_grid(images: np.ndarray, columns: int) -> np.ndarray:
     )
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`map`, in order, on threads, with little in flight."""
-    threads, group = min(16, os.cpu_count() or 1), 32
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(items), 8 * threads * group):
-            block = items[start : start + 8 * threads * group]
-            groups = [block[first : first + group] for first in range(0, len(block), group)]
-            yield from itertools.chain.from_iterable(pool.map(lambda some: [function(item) for item in some], groups))
+def in_parallel(function: Callable[[T], R], items: Sequence[T], ahead: int = 1024) -> Iterator[R]:
+    """`map`, in order, on threads that stay about `ahead` items in front of the caller."""
+    threads = min(16, os.cpu_count() or 1)
+    group = min(32, max(1, ahead // (2 * threads)))
+    running: deque[Future[list[R]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for start in range(0, len(items), group):
+            running.append(pool.submit(list, map(function, items[start : start + group])))
+            if len(running) * group > ahead:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -7,40 +7,45 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from metasplit.data.encoding import Encoder
 from metasplit.data.episodes import EpisodeSource
-from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.preparation import cache_folder, given_root, open_store
 from metasplit.data.sampled_episodes import SampledEpisodes
 from metasplit.data.settings import DataSettings
 from metasplit.data.sine import sine_waves
+from metasplit.data.store_episodes import StoreEpisodes
 from metasplit.errors import MetasplitError
 
 logger = logging.getLogger(__name__)
 
 
-def open_episodes(settings: DataSettings) -> EpisodeSource:
+def open_episodes(settings: DataSettings, encoder: Encoder | None = None) -> EpisodeSource:
+    if encoder and not settings.has_store:
+        raise MetasplitError(f"data={settings.name} has no pictures for an encoder. Set encoder=none.")
     if settings.name == "linear":
         return LinearEpisodes(settings.dim, settings.noise, settings.seed)
     if settings.name == "sine":
         return SampledEpisodes(sine_waves, is_built_in=True)
     if settings.is_given:
         raise MetasplitError("This run's tasks came from a program. Use it from Python, with the same `episodes`.")
-    store = open_store(settings)
+    store = open_store(settings, encoder=encoder)
     logger.info("Split: %s", store.split_source)
-    return ImageEpisodes(store, settings)
+    return StoreEpisodes(store, settings)
 
 
 @contextlib.contextmanager
-def removed_if_refused(settings: DataSettings, given: EpisodeSource | None = None) -> Iterator[EpisodeSource]:
+def removed_if_refused(
+    settings: DataSettings, given: EpisodeSource | None = None, encoder: Encoder | None = None
+) -> Iterator[EpisodeSource]:
     """The `given` episodes, or those of the settings. If they are refused, a store made for them is removed."""
     if given is not None or not settings.has_store:
-        yield given or open_episodes(settings)
+        yield given or open_episodes(settings, encoder)
         return
-    store = cache_folder(settings)
+    store = cache_folder(settings, encoder)
     made = [path for path in (store, store.with_suffix(".lock"), *store.parents) if not path.exists()]
     try:
-        yield open_episodes(settings)
+        yield open_episodes(settings, encoder)
     except MetasplitError:
         if store in made:
             shutil.rmtree(store, ignore_errors=True)

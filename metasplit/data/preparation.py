@@ -1,47 +1,52 @@
 """From data settings to a store: finds it in the cache, or makes it from the user's files."""
 
 import contextlib
+import functools
 import hashlib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from PIL import Image
+
 from metasplit.data import glyphs, sources
+from metasplit.data.checksums import image_digest
+from metasplit.data.encoding import Encoder, encoded
 from metasplit.data.generations import discard, generations, newest, next_generation
-from metasplit.data.images import ImageShape
+from metasplit.data.images import ImageShape, conform
 from metasplit.data.readers import recognise
 from metasplit.data.readers.base import Found, Request
 from metasplit.data.readers.beside import refuse_split_beside
 from metasplit.data.remarks import keeping_remarks, without_places
+from metasplit.data.rows import Example, Row, class_sizes, loaded
 from metasplit.data.settings import DataSettings
 from metasplit.data.standards import STANDARDS
-from metasplit.data.store import MANIFEST, PIXELS, Store, read_manifest, write_store
+from metasplit.data.store import ARRAY_FILES, MANIFEST, SPLITS, Item, Manifest, Store, read_manifest, write_store
 from metasplit.errors import MetasplitError
-from metasplit.files import refuse_inside, write_json
+from metasplit.files import refuse_inside
 from metasplit.locks import locked
 from metasplit.paths import user_path
 
 logger = logging.getLogger(__name__)
 
 
-def open_store(settings: DataSettings, look_again: bool = False) -> Store:
+def open_store(settings: DataSettings, look_again: bool = False, encoder: Encoder | None = None) -> Store:
     """With `look_again`, the layout is recognised, and remarked on, even if no file has changed."""
     if not settings.has_store:
         raise MetasplitError(
             f"data={settings.name} is drawn as it is needed and has no images to prepare. Choose another data set."
         )
-    shape = (settings.size, settings.size, settings.channels)
     root, cache = None if settings.is_generated else find_root(settings), user_path("data.cache", settings.cache)
     refuse_inside("data.cache", settings.cache, root)
     if root and (root / MANIFEST).is_file():
         if settings.lists:
             raise MetasplitError(f"{root} is a prepared store, whose splits are fixed. Drop data.lists.")
-        return _prepared_elsewhere(Store(root, cache), shape)
-    first = _first_generation(settings)
+        return _from_store(Store(root, cache), settings, encoder)
+    first = _first_generation(settings, encoder)
     if not look_again and sources.untouched(folder := newest(first)) and (folder / MANIFEST).is_file():
         store = Store(folder, cache)
-        _look_beside(settings, store.classes, bool(store.manifest.get("is_dealt")))
+        _look_beside(settings, store.classes, store.manifest.is_random)
         return store
 
     lists = _absolute_lists(settings)
@@ -52,28 +57,89 @@ def open_store(settings: DataSettings, look_again: bool = False) -> Store:
     notes = {"split": without_places(found.split_from, root, lists), "is_dealt": found.is_dealt, "warnings": warnings}
     # Both are taken before any image is read, so that a change during the reading shows next time.
     signature, watched = sources.signature(found), root and sources.watch_list(found, root)
-    if not _is_current(folder := newest(first), signature):
-        with locked(first.with_suffix(".lock")):
-            if not _is_current(folder := newest(first), signature):  # another job may have made it meanwhile
-                changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
-                folder = next_generation(first)
-                logger.info("%sPreparing %s (%s) in %s", changed, settings.name, found.form, folder)
-                write_store(folder, found.splits(), shape, {"form": found.form, **notes, "signature": signature})
-                for older in generations(first)[:-1]:
-                    discard(older / PIXELS)
-    store = Store(folder, cache)
-    earlier, store.manifest = store.manifest, store.manifest | notes  # a warning can change while the pixels do not
+
+    def write(folder: Path) -> None:
+        with contextlib.ExitStack() as stack:
+            rows = found.rows(stack)
+            items = stack.enter_context(contextlib.closing(_items(rows, settings, encoder)))
+            described = {"form": found.form, "signature": signature, "encoder": encoder and encoder.key}
+            write_store(folder, class_sizes(rows), items, described | notes)
+
+    store = Store(_current(first, signature, write), cache)
+    # A warning can change while the examples do not.
+    earlier, store.manifest = store.manifest, Manifest.model_validate(store.manifest.model_dump(by_alias=True) | notes)
     with contextlib.suppress(MetasplitError):  # a read-only cache still opens, only more slowly
         if store.manifest != earlier:
-            write_json(folder / MANIFEST, store.manifest)
+            store.manifest.write(store.folder)
         if watched:
-            sources.watch(folder, watched)
+            sources.watch(store.folder, watched)
     return store
 
 
-def cache_folder(settings: DataSettings) -> Path:
+def _current(first: Path, signature: str, write: Callable[[Path], None]) -> Path:
+    """The newest generation of a store, which is written first if its sources have changed."""
+    if _is_current(folder := newest(first), signature):
+        return folder
+    with locked(first.with_suffix(".lock")):
+        if not _is_current(folder := newest(first), signature):  # another job may have made it meanwhile
+            changed = "The source files have changed. " if (folder / MANIFEST).exists() else ""
+            logger.info("%sPreparing the data in %s", changed, folder := next_generation(first))
+            write(folder)
+            for older in generations(first)[:-1]:
+                discard(older / ARRAY_FILES[read_manifest(folder).dtype])
+    return folder
+
+
+def _items(rows: Sequence[Row], settings: DataSettings, encoder: Encoder | None) -> Generator[Item, None, None]:
+    def item(row: Row, example: Example) -> Item:
+        if isinstance(example, Image.Image):
+            return Item(row.origin, *conform(example, ImageShape(settings.size, settings.channels)))
+        return Item(row.origin, example, image_digest(example.tobytes()))
+
+    if encoder is None:
+        yield from loaded(rows, item)
+    else:
+        root = None if settings.is_generated else str(find_root(settings))
+        memory = user_path("data.cache", settings.cache) / "encoded" / f"{_digest(repr((root, encoder.key)))}.sqlite"
+        yield from encoded(rows, encoder, memory)
+
+
+def _from_store(store: Store, settings: DataSettings, encoder: Encoder | None) -> Store:
+    """A prepared store that is given as data.root."""
+    made = store.manifest
+    if not store.has_pictures:
+        if encoder and not (made.encoder == encoder.key or (made.encoder or "").startswith(f"{encoder.key} on ")):
+            raise MetasplitError(f"{store.folder} holds arrays, and not pictures for this encoder. Set encoder=none.")
+        return store
+    size, _, channels = made.shape
+    if encoder is None:
+        if (size, channels) != (settings.size, settings.channels):
+            raise MetasplitError(
+                f"{store.folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
+            )
+        return store
+
+    def picture(row: int) -> Image.Image:
+        return Image.fromarray(store.examples[row].repeat(3 // channels, 2))
+
+    def write(folder: Path) -> None:
+        labels = [(name, s) for s in SPLITS for name, count in store.classes[s].items() for _ in range(count)]
+        rows = [Row(f"row {at}", *label, functools.partial(picture, at)) for at, label in enumerate(labels)]
+        digests = store.source_digests(range(len(rows))) or store.digests(range(len(rows)))
+        # The digests are of the pictures before they shrank, so the key has to tell what the encoder saw of them.
+        notes = {"encoder": f"{encoder.key} on {size}x{size}x{channels}", "split": store.split_source}
+        notes |= made.model_dump(by_alias=True, include={"form", "is_random", "warnings"}) | {"signature": signature}
+        with contextlib.closing(_items(rows, settings, encoder)) as items:
+            known = (item._replace(source_digest=digest) for item, digest in zip(items, digests, strict=True))
+            write_store(folder, store.classes, known, notes)
+
+    signature = _digest(ascii((store.fingerprint, store.classes)))
+    return Store(_current(_first_generation(settings, encoder), signature, write))
+
+
+def cache_folder(settings: DataSettings, encoder: Encoder | None = None) -> Path:
     """Where `open_store` keeps the store that it makes for these settings."""
-    return newest(_first_generation(settings))
+    return newest(_first_generation(settings, encoder))
 
 
 def download_folder(settings: DataSettings) -> Path:
@@ -123,14 +189,17 @@ def _look_beside(settings: DataSettings, classes: Mapping[str, Collection[str]],
             refuse_split_beside(root, classes, is_dealt)
 
 
-def _first_generation(settings: DataSettings) -> Path:
+def _first_generation(settings: DataSettings, encoder: Encoder | None) -> Path:
     root = None if settings.is_generated else find_root(settings)
-    shape = (settings.size, settings.size, settings.channels)
+    shape = encoder.key if encoder else (settings.size, settings.size, settings.channels)
     origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
     if settings.legacy != settings.may_be_dealt or settings.first_label is not None:  # else as release 0.1 named it
         origin += repr((settings.legacy, settings.first_label))
-    digest = hashlib.sha256(origin.encode()).hexdigest()[:10]
-    return user_path("data.cache", settings.cache) / f"{settings.name}-{digest}"
+    return user_path("data.cache", settings.cache) / f"{settings.name}-{_digest(origin)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
 def _absolute_lists(settings: DataSettings) -> str | None:
@@ -141,20 +210,10 @@ def _absolute_lists(settings: DataSettings) -> str | None:
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
-def _prepared_elsewhere(store: Store, shape: tuple[int, int, int]) -> Store:
-    if store.images.shape[1:] != shape:
-        size, _, channels = store.images.shape[1:]
-        raise MetasplitError(
-            f"{store.folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
-        )
-    return store
-
-
 def _generated(settings: DataSettings) -> Found:
-    shape = ImageShape(settings.size, settings.channels)
     split_from = f"generated from data.seed={settings.seed}"
-    return Found("generated", split_from, [], lambda: glyphs.glyph_splits(settings.seed, shape), glyphs.VERSION)
+    return Found("generated", split_from, [], lambda _: list(glyphs.glyph_rows(settings.seed)), glyphs.VERSION)
 
 
 def _is_current(folder: Path, signature: str) -> bool:
-    return (folder / MANIFEST).is_file() and read_manifest(folder).get("signature") == signature
+    return (folder / MANIFEST).is_file() and read_manifest(folder).signature == signature

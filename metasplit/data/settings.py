@@ -101,6 +101,11 @@ class DataSettings(Section):
         return self.name in DEALT
 
     @property
+    def may_be_mirrored(self) -> bool:
+        """A character's mirror image is another character."""
+        return self.name not in ("glyphs", "omniglot")
+
+    @property
     def has_classes(self) -> bool:
         """Whether a task is examples of a few classes. Otherwise it is examples of one function to regress."""
         return self.outputs is None

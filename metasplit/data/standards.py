@@ -20,8 +20,9 @@ STANDARDS = {
 
 
 def is_standard(name: str, store: Store) -> bool | None:
-    """Whether the counts and the image shape are the published ones; None where nothing is published."""
+    """Whether the counts and, for pictures, their shape are the published ones; None where nothing is published."""
     if name not in STANDARDS:
         return None
-    sizes = [store.sizes[split] for split in SPLITS]
-    return STANDARDS[name] == (tuple(map(len, sizes)), tuple(int(s.sum()) for s in sizes), store.images.shape[1:])
+    standard, sizes = STANDARDS[name], [store.sizes[split] for split in SPLITS]
+    shape = store.examples.shape[1:] if store.has_pictures else standard.image_shape
+    return standard == (tuple(map(len, sizes)), tuple(int(each.sum()) for each in sizes), shape)

@@ -16,10 +16,9 @@ LISTED_DUPLICATES = 10
 
 
 def summarise(name: str, store: Store) -> str:
-    size, _, channels = store.images.shape[1:]
     lines = [
-        f"{name}: {size}x{size}x{channels}, fingerprint {store.fingerprint}",
-        f"layout: {store.manifest['form']}",
+        f"{name}: {'x'.join(map(str, store.manifest.shape))}, fingerprint {store.fingerprint}",
+        f"layout: {store.manifest.form}",
         f"split: {store.split_source}",
     ]
     for split, sizes in store.sizes.items():
@@ -27,7 +26,7 @@ def summarise(name: str, store: Store) -> str:
         lines.append(f"  {split:<5} {len(sizes):>5} classes {sizes.sum():>7} images ({each} in each)")
     if is_standard(name, store) is False:
         lines.append(f"These are not the published sizes of {name}, so results are marked as non-standard.")
-    groups = store.manifest["duplicates"]
+    groups = store.manifest.duplicates
     lines.append(f"Groups of identical images that cross splits: {len(groups)}")
     lines += [
         "  " + " = ".join(f"{origin} ({split})" for split, origin in group[:3]) for group in groups[:LISTED_DUPLICATES]
@@ -45,7 +44,7 @@ def save_contact_sheet(store: Store, path: Path) -> None:
         for index in np.unique(np.linspace(0, len(names) - 1, SHEET_CLASSES).astype(int)):
             captions.append(f"{split}: {names[index]}".encode("ascii", "replace").decode())
             rows.append(store.starts[split][index] + np.arange(SHEET_IMAGES) % sizes[index])
-    grid = picture_grid(store.images[np.concatenate(rows)], SHEET_IMAGES)
+    grid = picture_grid(store.examples[np.concatenate(rows)], SHEET_IMAGES)
     sheet = Image.fromarray(np.pad(grid, ((0, 0), (0, CAPTION_WIDTH), (0, 0)), constant_values=255))
     for number, caption in enumerate(captions):
         ImageDraw.Draw(sheet).text((grid.shape[1] + 6, number * len(grid) // len(rows) + 4), caption, fill="black")

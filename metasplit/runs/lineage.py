@@ -10,10 +10,10 @@ import torch
 
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
-from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.preparation import find_root
 from metasplit.data.settings import DataSettings
 from metasplit.data.store import MANIFEST, Store, read_manifest
+from metasplit.data.store_episodes import StoreEpisodes
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.models.custom import instantiate
@@ -108,9 +108,9 @@ def _from_the_caches(checkpoint: Checkpoint, cache: str) -> Seen | None:
     stores = [manifest.parent for folder in caches for manifest in sorted(folder.glob(f"*/{MANIFEST}"))]
     for folder in [*stores, Path(data.root)] if data.root else stores:
         with contextlib.suppress(MetasplitError):
-            if read_manifest(folder)["fingerprint"] == fingerprint:
+            if read_manifest(folder).fingerprint == fingerprint:
                 place = data.root or f"{data.name} {data.seed}"
-                seen = _classes_of(ImageEpisodes(Store(folder), data), place, validates=True)
+                seen = _classes_of(StoreEpisodes(Store(folder), data), place, validates=True)
                 with contextlib.suppress(MetasplitError):  # the cache may be read-only
                     if folder in stores:
                         seen.write(folder.parent / "seen" / f"{fingerprint}.json")

@@ -8,17 +8,16 @@ import torch
 from metasplit import MetasplitError
 from metasplit.data.class_names import meaningful_names
 from metasplit.data.episodes import ALL, Shape
-from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.settings import DataSettings
-from metasplit.runs.lineage import possible_leaks
+from metasplit.data.store_episodes import StoreEpisodes
 from tests.helpers import REPOSITORY, SPLITS, store_of, write_split_folders
 
 SHAPE = Shape(2, 6)
 
 
 def episodes_of(root, **data):
-    return ImageEpisodes(store_of(root, **data), DataSettings())
+    return StoreEpisodes(store_of(root, **data), DataSettings())
 
 
 def test_pictures_are_known_again_at_another_size_and_in_another_form(tiny, pictures):
@@ -85,7 +84,7 @@ def test_classes_that_are_left_out_are_never_scored_and_training_is_unchanged(ti
 def test_no_scored_task_holds_a_picture_and_its_copy(pictures, split):
     doubled = {part: {name: images.repeat(2, 0) for name, images in own.items()} for part, own in pictures.items()}
     store = store_of(write_split_folders(Path("doubled"), doubled))
-    now, earlier = (ImageEpisodes(store, DataSettings(legacy=legacy)) for legacy in (False, True))
+    now, earlier = (StoreEpisodes(store, DataSettings(legacy=legacy)) for legacy in (False, True))
     assert [each.capacity(split)[0].per_class for each in (now, earlier)] == [8, 16]
     assert all(len(task.unique(dim=0)) == len(task) for task in now.draw(split, 0, range(8), SHAPE).inputs)
-    assert [len(possible_leaks({"warnings": each.leaks()})) for each in (now, earlier)] == [0, 1]
+    assert [each.scores_copies for each in (now, earlier)] == [False, True]

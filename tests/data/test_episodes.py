@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from metasplit.data.episodes import Shape
-from metasplit.data.image_episodes import ImageEpisodes
 from metasplit.data.linear_episodes import LinearEpisodes
 from metasplit.data.settings import DataSettings
+from metasplit.data.store_episodes import StoreEpisodes
 from tests.helpers import store_of
 
 SHAPE = Shape(3, 6)
@@ -13,7 +13,7 @@ SHAPE = Shape(3, 6)
 
 @pytest.fixture
 def source(tiny):
-    return lambda **data: ImageEpisodes(store_of(tiny["data.root"], cache=tiny["data.cache"]), DataSettings(**data))
+    return lambda **data: StoreEpisodes(store_of(tiny["data.root"], cache=tiny["data.cache"]), DataSettings(**data))
 
 
 def test_an_episode_depends_on_seed_split_and_index_alone(source):

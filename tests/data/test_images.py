@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, features
 
 from metasplit.data import images
-from metasplit.data.glyphs import glyph_splits
+from metasplit.data.glyphs import glyph_rows
 from metasplit.data.images import ImageShape, decode
 from metasplit.errors import MetasplitError
 from tests.helpers import REPOSITORY
@@ -157,5 +157,5 @@ def test_the_pixel_limit_names_the_file(monkeypatch):
 
 
 def test_glyphs_follow_their_seed():
-    first, same, other = (next(next(glyph_splits(seed, ImageShape(28, 1))).images)[1].pixels for seed in (0, 0, 1))
+    first, same, other = (np.asarray(next(glyph_rows(seed)).load()) for seed in (0, 0, 1))
     assert np.array_equal(first, same) and not np.array_equal(first, other)

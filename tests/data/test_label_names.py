@@ -44,7 +44,7 @@ def write_all(form, label, names, parts=PARTS):
 def shades(**data):
     store = store_of("root", **data)
     return {
-        name: int(store.images[start].max())
+        name: int(store.examples[start].max())
         for split in SPLITS
         for name, start in zip(store.classes[split], store.starts[split], strict=True)
     }

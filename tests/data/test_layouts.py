@@ -52,7 +52,7 @@ def flat(folder):
 def held(store):
     """Each split's classes as their pixels, whatever they are called."""
     return {
-        split: sorted(store.images[start : start + size].tobytes() for start, size in zip(*where, strict=True))
+        split: sorted(store.examples[start : start + size].tobytes() for start, size in zip(*where, strict=True))
         for split in SPLITS
         for where in [(store.starts[split], store.sizes[split])]
     }
@@ -299,7 +299,7 @@ def test_npy_files_by_class_or_with_labels_apart():
         np.save(f"apart/x_{split}.npy", labelled(classes)[0])
         np.save(f"apart/y_{split}.npy", labelled(classes)[1])
     assert held(store_of("apart")) == EXPECTED
-    np.testing.assert_array_equal(store_of("stacked").images, np.concatenate([each[:8] for each in CLASSES.values()]))
+    np.testing.assert_array_equal(store_of("stacked").examples, np.concatenate([each[:8] for each in CLASSES.values()]))
 
 
 @pytest.mark.parametrize(
@@ -507,7 +507,7 @@ def test_an_unnamed_label_that_disagrees_with_the_folders_is_refused(beside, sto
     three("root/{}.txt", lambda c: [line.format(n, f, number=NUMBER[n], parity=int(f[1]) % 2) for n, f in members(c)])
     with pytest.raises(MetasplitError, match="which column is the class") if stops else contextlib.nullcontext():
         assert held(store_of(ROOT)) == EXPECTED
-    assert len(store_of(ROOT, legacy=True).images) == len(members(CLASSES))
+    assert len(store_of(ROOT, legacy=True).examples) == len(members(CLASSES))
 
 
 def test_a_benchmark_mentions_the_folders_that_no_list_names_unless_they_are_imagenets(caplog):
@@ -650,7 +650,7 @@ def test_own_images_that_no_list_names_are_mentioned(has_split, cut, caplog):
     flat(ROOT / "images")
     lines = rows(lambda split, name, file: f"{name}-{file},{name}" + f",{split}" * has_split)
     write(ROOT / "labels.csv", ["filename,label" + ",split" * has_split, *lines[cut:]])
-    assert len(store_of(ROOT).images) == len(lines) - cut
+    assert len(store_of(ROOT).examples) == len(lines) - cut
     assert ("No list names 2 of the images" in caplog.text) if cut else not caplog.text.count("No list")
 
 

@@ -28,7 +28,7 @@ def listing(folder):
 def test_every_form_gives_the_pixels_and_the_test_loss_of_class_folders(tiny, pictures, root, form):
     forms.FORMS[form](root, pictures)
     before = listing(root)
-    np.testing.assert_array_equal(store_of(root).images, all_pixels(pictures))
+    np.testing.assert_array_equal(store_of(root).examples, all_pixels(pictures))
     settings = tiny | {"steps": 1, "eval.episodes": 2, "eval.val_episodes": 1}
     found = metasplit.train(**settings | {"data.root": root, "data.cache": "cache", "out": "other"})
     assert found.results["test"] == metasplit.train(**settings, out=Path(tiny["data.cache"], "runs")).results["test"]
@@ -69,7 +69,7 @@ def test_one_folder_is_split_by_seed_whatever_its_class_names(root):
     (root / "7" / "00.png").rename(root / "7" / "00.PNG")
     first, other = store_of(root), store_of(root, seed=1)
     assert sorted(name for split in first.classes.values() for name in split) == sorted(names)
-    assert len(first.images) == 81
+    assert len(first.examples) == 81
     assert first.classes == store_of(root, cache="second").classes != other.classes
 
 
@@ -88,7 +88,7 @@ def test_one_folder_is_split_by_seed_whatever_its_class_names(root):
 def test_lists_as_spreadsheets_save_them_give_the_same_store(pictures, root, resave):
     for table in write_image_lists(root, pictures).glob("*.csv"):
         table.write_bytes(resave(table.read_text()).encode())
-    np.testing.assert_array_equal(store_of(root).images, all_pixels(pictures))
+    np.testing.assert_array_equal(store_of(root).examples, all_pixels(pictures))
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_store_is_reused_until_a_source_changes(pictures, root):
     shutil.copy(root / "train/n00000001/00.png", root / "test/n00000010/00.png")
     changed = store_of(root)
     assert changed.fingerprint != first.fingerprint
-    assert [[split for split, _ in group] for group in changed.manifest["duplicates"]] == [["train", "test"]]
+    assert [[split for split, _ in group] for group in changed.manifest.duplicates] == [["train", "test"]]
 
 
 def test_an_added_image_and_an_edited_list_are_noticed_and_a_stray_file_is_not(pictures, root):
@@ -196,7 +196,7 @@ def test_an_added_image_and_an_edited_list_are_noticed_and_a_stray_file_is_not(p
     (root / "data/n00000001/.DS_Store").touch()
     assert (store_of(root).folder / "images.u8").stat().st_mtime_ns == written
     shutil.copy(root / "data/n00000001/00.png", root / "data/n00000001/new.png")
-    assert len(store_of(root).images) == len(first.images) + 1
+    assert len(store_of(root).examples) == len(first.examples) + 1
     (root / "splits/bertinetto/val.txt").write_text("n00000006\nn00000007\n")
     assert list(store_of(root).classes["val"]) == ["n00000006", "n00000007"]
 
@@ -213,7 +213,7 @@ def test_an_interrupted_preparation_starts_afresh(tiny, pictures, monkeypatch, f
         patch.setattr(store_module.os, "fsync", fail)
         store_of(tiny["data.root"])
     assert not list(Path("cache").rglob("store.json"))
-    np.testing.assert_array_equal(store_of(tiny["data.root"]).images, all_pixels(pictures))
+    np.testing.assert_array_equal(store_of(tiny["data.root"]).examples, all_pixels(pictures))
 
 
 def test_wrapped_folders_take_lists_and_pickles_refuse_them(pictures, root, tmp_path):
@@ -221,7 +221,7 @@ def test_wrapped_folders_take_lists_and_pickles_refuse_them(pictures, root, tmp_
     (tmp_path / "lists").mkdir()
     for path in (root / "omniglot").glob("*.txt"):
         shutil.move(path, "lists")
-    np.testing.assert_array_equal(store_of(root, lists="lists").images, all_pixels(pictures))
+    np.testing.assert_array_equal(store_of(root, lists="lists").examples, all_pixels(pictures))
     forms.cache_pickles(tmp_path / "pickles", pictures)
     with pytest.raises(MetasplitError, match=r"data\.lists would be ignored"):
         store_of("pickles", lists="lists")
@@ -231,14 +231,14 @@ def test_lists_and_an_emptied_images_folder_may_stay_beside_class_folders(pictur
     write_split_folders(write_image_lists(root, pictures), pictures, ("train", "validation", "test"))
     for image in (root / "images").iterdir():
         image.unlink()
-    np.testing.assert_array_equal(store_of(root).images, all_pixels(pictures))
+    np.testing.assert_array_equal(store_of(root).examples, all_pixels(pictures))
 
 
 def test_own_classes_are_unwrapped_and_what_is_passed_over_is_said(root, caplog):
     write_classes(root / "wrapper", make_pictures(classes=(6, 0, 0))["train"])
     (root / "wrapper/n00000001/new").mkdir()
     (root / "wrapper/n00000001/IMG.HEIC").touch()
-    assert len(store_of(root).images) == 54
+    assert len(store_of(root).examples) == 54
     assert "Passed over 1 files (.heic)" in caplog.text
     shutil.copy(root / "wrapper/n00000001/00.png", root / "wrapper/n00000001/new")
-    assert len(store_of(root).images) == 55
+    assert len(store_of(root).examples) == 55

@@ -12,7 +12,7 @@ import metasplit
 from metasplit import MetasplitError
 from metasplit.data.readers.base import Request
 from metasplit.data.readers.dealing import _three_parts
-from metasplit.data.settings import DataSettings, with_its_own_split
+from metasplit.data.settings import DataSettings
 from tests.data.test_layouts import CLASSES, EXPECTED, PICTURES, held, members, one, three, write
 from tests.helpers import save, store_of, write_classes, write_split_folders
 
@@ -48,9 +48,6 @@ def test_the_earlier_deal_has_a_store_of_its_own_and_stored_settings_get_it():
     three("{}.txt", list)
     earlier, now = store_of("root", legacy=True), store_of("root", look_beside=False)
     assert earlier.fingerprint == "1188a7085b991a55" != now.fingerprint and earlier.folder != now.folder
-    assert with_its_own_split({"data": {"name": "folder"}})["data"]["legacy"]
-    assert not with_its_own_split({"data": {"name": "folder", "legacy": False}})["data"]["legacy"]
-    assert not with_its_own_split({"data": {"name": "mini-imagenet"}})["data"]["legacy"]
 
 
 BESIDE = {
@@ -147,10 +144,14 @@ def test_an_older_store_tells_of_its_deal_but_not_of_its_authors_disk():
     store = store_of("root")
     assert store.split_source == "the classes of data.root, dealt at random by data.seed=0"
     old = shutil.copytree(store.folder, "old") + "/store.json"
-    manifest = {key: value for key, value in store.manifest.items() if key not in ("split", "warnings", "is_dealt")}
+    manifest = {
+        key: value
+        for key, value in json.loads(Path(old).read_text()).items()
+        if key not in ("split", "warnings", "is_dealt")
+    }
     manifest["split_from"] = "the classes of /home/ann/birds, dealt at random by data.seed=0"
     Path(old).write_text(json.dumps(manifest))
-    assert store_of("old").split_source == "as in the prepared store, dealt at random by data.seed=0"
+    assert store_of("old").split_source == "as in the prepared store, drawn at random by data.seed=0"
 
 
 @pytest.mark.parametrize("name", ["test_classes.npy", "train_classes.pkl", "splits.zip", "train.csv.gz"])

@@ -80,7 +80,7 @@ def test_a_mapped_store_is_never_replaced_and_goes_once_it_is_closed(pictures):
     running = store_of(root)
     old = running.folder
     (root / "train/n00000001/00.png").unlink()
-    assert len(store_of(root).images) == len(running.images) - 1
+    assert len(store_of(root).examples) == len(running.examples) - 1
     assert (old / "images.u8").read_bytes() == all_pixels(pictures).tobytes()
     del running
     gc.collect()
@@ -104,7 +104,7 @@ def test_a_cached_store_of_the_first_release_is_kept(pictures, write):
     as_the_first_release_left_it(first)
     again = store_of("root")
     assert (again.folder, again.fingerprint) == (first.folder, first.fingerprint)
-    assert "checksum" not in again.manifest
+    assert again.manifest.checksum is None
 
 
 @pytest.mark.parametrize(("suffix", "made_again"), [(".png", False), (".tif", True)])

@@ -91,7 +91,7 @@ def test_a_folder_of_label_tables_is_no_class_and_a_class_of_unread_files_is_not
     for name in CLASSES:
         write(ROOT / "labels" / f"{name}.csv", ["x,y,width,height", "1,2,3,4"])
     store = store_of(ROOT)
-    assert store.classes == dealt and "data.root/labels holds only tables" in store.warnings[0]
+    assert store.classes == dealt and "data.root/labels holds only tables" in store.manifest.warnings[0]
     write(ROOT / "otter/phone.heic", ["binary"])
     with pytest.raises(MetasplitError, match="otter") as stop:
         store_of(ROOT)

@@ -5,7 +5,7 @@ import torch
 
 import metasplit
 from metasplit.benchmark.contenders import disagreement, generic_weights
-from metasplit.data import image_episodes
+from metasplit.data import store_episodes
 from metasplit.runtime.graphs import Graphs
 from tests.helpers import relative_error, weights_of, workload_of
 
@@ -82,7 +82,7 @@ def test_a_step_never_waits_for_the_gpu(tiny):
 
 @pytest.mark.parametrize("share", [0.0, 0.3])
 def test_resident_and_streamed_stores_give_the_cpus_episodes(tiny, monkeypatch, share):
-    monkeypatch.setattr(image_episodes, "RESIDENT_SHARE", share)
+    monkeypatch.setattr(store_episodes, "RESIDENT_SHARE", share)
     workload = workload_of(tiny | GPU | {"data.augment": True, "data.rotations": True})
     expected = workload.step.tasks(range(4)).inputs
     with workload.running():

@@ -1,12 +1,15 @@
 """Data sets that come as one pickle or NumPy file for each split, perhaps with a file of labels beside it."""
 
 import contextlib
+import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from metasplit.data.images import Picture, in_parallel
+from PIL import Image
+
 from metasplit.data.readers.base import Found, Request, name_files
 from metasplit.data.readers.contents import (
     IMAGE_KEYS,
@@ -23,7 +26,8 @@ from metasplit.data.readers.npz import open_arrays
 from metasplit.data.readers.pickles import WHAT_IS_READ, load_pickle
 from metasplit.data.readers.places import ARRAY_SUFFIXES, document_triples, list_folders
 from metasplit.data.readers.triples import Triple, find_splits
-from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
+from metasplit.data.rows import Row
+from metasplit.data.store import refuse_shared_classes
 from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
 
@@ -94,38 +98,44 @@ def _found(form: str, files: Triple, labels: Triple | None, request: Request, pu
 
     label_names = LabelNames(request.settings, counted)
 
-    def read() -> Iterator[SplitImages]:
+    def read(stack: contextlib.ExitStack) -> list[Row]:
         name_classes = _namer(request.root, may_restart=not published)
         apart = {}
         for split, path in (labels or {}).items():  # these are small, so their faults show before any image is read
             with _blaming(path), _opened(path, scratch) as content:
                 content = content if isinstance(content, dict) else {"labels": content}
                 apart[split] = name_classes(split, classes_of(content, label_names, path), "label_specific" in content)
-        for split in SPLITS:
-            yield from one_split(split, apart.get(split), name_classes)
+        held: dict[str, Contents] = {}
+        lock = threading.Lock()
 
-    # A generator of its own, so that each file's contents are freed before the next file is read.
-    def one_split(split: str, classes: dict[str, list[int]] | None, name_classes: "Namer") -> Iterator[SplitImages]:
-        path = files[split]
-        with _blaming(path), _opened(path, scratch) as content:
-            contents = contents_of(content, label_names, path) if classes is None else _unlabelled(content)
-            if isinstance(content, dict):
-                content.clear()  # a pickle's text, from which the pixels were copied
-            classes = name_classes(split, contents.classes, not contents.labelled) if classes is None else classes
-            order = [row for rows in classes.values() for row in rows]
-            if not order or len(order) != contents.total or sorted(order) != list(range(contents.total)):
-                raise ValueError(f"its {contents.total} images and their {len(order)} labels do not match one to one")
-            if empty := [name for name, rows in classes.items() if not rows]:
-                raise ValueError(f"its class {empty[0]!r:.80} has no images")
+        def contents(split: str) -> Contents:
+            with lock:
+                if split not in held:
+                    held.clear()
+                    is_pickle = files[split].suffix.lower() not in (".npz", ".npy")
+                    content = (
+                        load_pickle(files[split]) if is_pickle else stack.enter_context(_opened(files[split], scratch))
+                    )
+                    held[split] = _unlabelled(content) if apart else contents_of(content, label_names, files[split])
+                return held[split]
 
-            def picture(row: int) -> Picture:
-                return picture_of(contents.row(row), request.shape, f"{path}, row {row},", bgr=form == "npz files")
+        def picture(split: str, row: int) -> Image.Image:
+            with _blaming(path := files[split]):
+                return picture_of(contents(split).row(row), f"{path}, row {row},", bgr=form == "npz files")
 
-            def images() -> Iterator[tuple[str, Picture]]:
-                with _blaming(path):
-                    yield from zip((f"{path.name}, row {r}" for r in order), in_parallel(picture, order), strict=True)
-
-            yield SplitImages(split, {name: len(rows) for name, rows in classes.items()}, images())
+        rows = []
+        for split, path in files.items():
+            with _blaming(path):
+                classes = apart.get(split) or name_classes(split, contents(split).classes, not contents(split).labelled)
+                order, total = [row for own in classes.values() for row in own], contents(split).total
+                if not order or len(order) != total or sorted(order) != list(range(total)):
+                    raise ValueError(f"its {total} images and their {len(order)} labels do not match one to one")
+                if empty := [name for name, own in classes.items() if not own]:
+                    raise ValueError(f"its class {empty[0]!r:.80} has no images")
+            picture(split, 0)  # arrays that are no pictures are the first thing to tell
+            for name, own in classes.items():
+                rows += [Row(f"{path.name}, row {r}", name, split, functools.partial(picture, split, r)) for r in own]
+        return rows
 
     naming = None if published or request.settings.legacy else NAMING
     return Found(form, name_files(files.values()), [*files.values(), *(labels or {}).values()], read, naming)

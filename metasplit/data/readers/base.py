@@ -1,14 +1,16 @@
 """What every reader shares. A reader is a function from a `Request` to a `Found`, or to None if the form is not its."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from metasplit.data.filesystem import ClassFiles, class_folders, images_under, report_skipped
-from metasplit.data.images import ImageShape, decode, in_parallel
+from metasplit.data.images import ImageShape
+from metasplit.data.rows import Row, file_row
 from metasplit.data.settings import DataSettings
-from metasplit.data.store import SPLITS, SplitImages, refuse_shared_classes
+from metasplit.data.store import SPLITS, refuse_shared_classes
 from metasplit.errors import MetasplitError
 
 __all__ = ["ClassFiles", "Found", "Request", "class_folders", "from_files", "images_under", "report_skipped"]
@@ -31,7 +33,7 @@ class Found:
     """Completes "split: ..." for the user."""
     files: Sequence[str | Path]
     """The store is made again when one of these changes, or when `layout` does."""
-    splits: Callable[[], Iterable[SplitImages]]
+    rows: Callable[[ExitStack], list[Row]]
     layout: object = None
     consulted: Sequence[Path] = ()
     """A change to one of these could change how the data is read, so it is then recognised again."""
@@ -57,10 +59,8 @@ def from_files(
     files = {split: [file for members in ordered[split].values() for file in members] for split in SPLITS}
     sizes = {split: {name: len(members) for name, members in ordered[split].items()} for split in SPLITS}
 
-    def read() -> Iterator[SplitImages]:
-        for split in SPLITS:
-            pictures = in_parallel(lambda file: decode(file, request.shape), files[split])
-            yield SplitImages(split, sizes[split], zip(files[split], pictures, strict=True))
+    def read(_: ExitStack) -> list[Row]:
+        return [file_row(file, name, s) for s in SPLITS for name, members in ordered[s].items() for file in members]
 
     return Found(form, split_from, [*(file for split in SPLITS for file in files[split]), *lists], read, sizes)
 

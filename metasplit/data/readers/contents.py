@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from metasplit.data.filesystem import normalised
-from metasplit.data.images import ImageShape, Picture, conform, decode
+from metasplit.data.images import open_picture
 from metasplit.data.readers.label_names import Counted, LabelNames
 from metasplit.data.readers.npz import NpyRows
 from metasplit.data.readers.pickles import PickledArray, text
@@ -120,15 +120,15 @@ def rows_of(images: Any) -> Any:
     return images
 
 
-def picture_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> Picture:
+def picture_of(item: Any, name: str, bgr: bool = False) -> Image.Image:
     """From an encoded picture, or from an array with its channels first, last or absent."""
     if isinstance(item, str | bytes | bytearray):
-        return decode(io.BytesIO(item.encode("latin1") if isinstance(item, str) else item), shape, name)
+        return open_picture(io.BytesIO(item.encode("latin1") if isinstance(item, str) else item), name)
     if not isinstance(item, PickledArray | np.ndarray):
         raise UnreadKind(f"each example is a {type(item).__name__}")
     pixels = np.asarray(item)
     if pixels.dtype == np.uint8 and pixels.shape[1:] in ((), (1,)) and not isinstance(item, np.ndarray):
-        return decode(io.BytesIO(pixels.tobytes()), shape, name)
+        return open_picture(io.BytesIO(pixels.tobytes()), name)
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim == 1:
@@ -141,7 +141,7 @@ def picture_of(item: Any, shape: ImageShape, name: str, bgr: bool = False) -> Pi
             raise UnreadKind(f"its {pixels.dtype} values are not pixels from 0 to 255")
         pixels = pixels.astype(np.uint8)
     pixels = pixels.reshape(*pixels.shape[:2], -1)[..., :: -1 if bgr else 1]
-    return conform(Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]), shape)
+    return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).convert("RGB")
 
 
 def _by_class(content: Mapping[Any, Any]) -> Contents:

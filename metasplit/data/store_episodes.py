@@ -21,11 +21,12 @@ NEGLIGIBLE_COPIES = 0.005  # of the scored images; the benchmarks themselves hav
 RESIDENT_SHARE = 0.3  # of a GPU's free memory; the rest is for activations
 
 
-class ImageEpisodes(EpisodeSource):
+class StoreEpisodes(EpisodeSource):
     def __init__(self, store: Store, settings: DataSettings) -> None:
         super().__init__()
         self.store, self.fingerprint = store, store.fingerprint
         self._settings = settings
+        self.array_shape = None if store.has_pictures else store.examples.shape[1:]
         self._resident: Tensor | None = None
         names = {split: np.array(list(store.classes[split]), dtype=object) for split in SPLITS}
         self._names, self._starts, self._sizes = (
@@ -35,18 +36,18 @@ class ImageEpisodes(EpisodeSource):
         self._meaningful = meaningful_names(self._names[ALL].tolist())
         self._seed_offsets: dict[str, int] = {}  # of the splits that lost classes
         # A query that is a copy of an example would be right for nothing. Earlier runs keep their episodes.
-        copies = store.manifest["repeats"], len(store.manifest["duplicates"])
+        copies = store.manifest.repeats, len(store.manifest.duplicates)
         self.leaves_out_copies = any(map(self._are_many, copies)) and not settings.legacy
         self.scores_copies = self._are_many(copies[0]) and not self.leaves_out_copies
         self._distinct: dict[range, np.ndarray] = {}
 
     def move_to(self, device: torch.device) -> None:
         super().move_to(device)
-        self._resident, images = None, self.store.images
-        if device.type == "cuda" and images.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-            self._resident = torch.empty(images.shape, dtype=torch.uint8, device=device)
-            for start in range(0, len(images), 4096):
-                self._resident[start : start + 4096] = torch.tensor(images[start : start + 4096])
+        self._resident, examples = None, self.store.examples
+        if device.type == "cuda" and examples.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self._resident = torch.empty(examples.shape, dtype=getattr(torch, examples.dtype.name), device=device)
+            for start in range(0, len(examples), 4096):
+                self._resident[start : start + 4096] = torch.tensor(examples[start : start + 4096])
 
     def capacity(self, split: str) -> tuple[Shape, str]:
         if not len(names := self._names[split]):
@@ -66,7 +67,7 @@ class ImageEpisodes(EpisodeSource):
             for name, own in zip(self._names[split], rows, strict=True)
         ]
 
-    def without(self, names: Collection[str]) -> "ImageEpisodes":
+    def without(self, names: Collection[str]) -> "StoreEpisodes":
         fewer, unwanted = copy.copy(self), set(names)
         kept = {
             split: np.array([split == "train" or name not in unwanted for name in own], dtype=bool)
@@ -87,24 +88,24 @@ class ImageEpisodes(EpisodeSource):
     def describe(self) -> dict[str, Any]:
         is_whole = all(len(self._sizes[split]) == len(self.store.sizes[split]) for split in SPLITS)
         return {
-            "form": self.store.manifest["form"],
+            "form": self.store.manifest.form,
             "split": self.store.split_source,
-            "warnings": self.store.warnings,
+            "warnings": self.store.manifest.warnings,
             "standard": is_standard(self._settings.name, self.store) and is_whole,
             "classes": {split: len(self._sizes[split]) for split in SPLITS},
             "images": {split: int(self._sizes[split].sum()) for split in SPLITS},
-            "duplicates_across_splits": len(self.store.manifest["duplicates"]),
+            "duplicates_across_splits": len(self.store.manifest.duplicates),
         }
 
     def leaks(self) -> list[str]:
-        warnings, manifest = list(self.store.warnings), self.store.manifest
-        if self._are_many(count := len(manifest["duplicates"])):
+        warnings, manifest = list(self.store.manifest.warnings), self.store.manifest
+        if self._are_many(count := len(manifest.duplicates)):
             dropped, kept = (
                 ". Those of training classes are left out of the scores",
                 ", which raises the scores. Remove the copies",
             )
             warnings.append(f"{count} images are in more than one split{dropped if self.leaves_out_copies else kept}.")
-        if self._are_many(count := manifest["repeats"]):
+        if self._are_many(count := manifest.repeats):
             outcome = "and are left out" if self.leaves_out_copies else "which raises the scores. Remove the copies"
             warnings.append(f"{count} images of val and test repeat another of their class, {outcome}.")
         return warnings
@@ -126,7 +127,7 @@ class ImageEpisodes(EpisodeSource):
 
     @functools.cached_property
     def _training_digests(self) -> set[bytes]:
-        return set(self.store.digests(range(self.training_images()))) if self.store.manifest["duplicates"] else set()
+        return set(self.store.digests(range(self.training_images()))) if self.store.manifest.duplicates else set()
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
         seed += self._seed_offsets.get(split, 0)
@@ -135,8 +136,8 @@ class ImageEpisodes(EpisodeSource):
         rows = np.stack([rows for rows, _ in chosen])
         turns = np.stack([turns for _, turns in chosen]) if self._turns(split) > 1 else None
         augment = "shift" if split == "train" and self._settings.augment else None
-        images = self._images(rows, turns, augment, generators)
-        return Batch(images, round_robin_labels(len(indices), shape, self.device))
+        inputs = self._inputs(rows, turns, augment, generators)
+        return Batch(inputs, round_robin_labels(len(indices), shape, self.device))
 
     def training_images(self) -> int:
         return int(self._sizes["train"].sum())
@@ -152,22 +153,22 @@ class ImageEpisodes(EpisodeSource):
         if self._turns("train") > 1:
             turns = np.stack([rng.integers(TURNS, size=count) for rng in generators])
             labels += len(starts) * turns
-        return Batch(self._images(rows, turns, augment, generators), self._send(labels))
+        return Batch(self._inputs(rows, turns, augment, generators), self._send(labels))
 
-    def _images(
+    def _inputs(
         self, rows: np.ndarray, turns: np.ndarray | None, augment: str | None, generators: list[np.random.Generator]
     ) -> Tensor:
-        images = self._send(self.store.images[rows]) if self._resident is None else self._resident[self._send(rows)]
+        images = self._send(self.store.examples[rows]) if self._resident is None else self._resident[self._send(rows)]
         if turns is not None:
             images = rotate(images, self._send(turns))
-        if augment is None:
+        if augment is None or not self.store.has_pictures:
             return images
-        (draw, apply), mirrors = AUGMENTATIONS[augment], self._settings.name not in ("glyphs", "omniglot")
+        (draw, apply), mirrors = AUGMENTATIONS[augment], self._settings.may_be_mirrored
         count, size = images.shape[1:3]
         return apply(images, self._send(np.stack([draw(rng, count, size, mirrors) for rng in generators])))
 
     def _turns(self, split: str) -> int:
-        return TURNS if split == "train" and self._settings.rotations else 1
+        return TURNS if split == "train" and self._settings.rotations and self.store.has_pictures else 1
 
     def _choose(self, rng: np.random.Generator, split: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """Rows of the store and quarter turns. The classes come in random order, which makes their labels fresh."""

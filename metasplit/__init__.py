@@ -8,7 +8,7 @@ from metasplit.api import Run, evaluate, load_run, predict, report, train
 from metasplit.data.sampled_episodes import Episodes
 from metasplit.errors import MetasplitError
 from metasplit.scoring.prediction import Prediction
-from metasplit.training.meta_learner import MetaLearner
+from metasplit.training.meta_learner.learner import MetaLearner
 
 __all__ = [
     "Episodes",

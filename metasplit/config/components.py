@@ -71,7 +71,7 @@ def algorithm_of(settings: Settings) -> Algorithm:
 
 def model_of(settings: Settings, hardware: Hardware, seed: int, trained: bool) -> Model:
     data = settings.data
-    inputs = data.channels, data.size, data.array_shape, data.has_classes
+    inputs = data.channels, data.size, data.array_shape, data.outputs
     place = hardware.device, hardware.activation_dtype, hardware.kernels
     return build_model(settings.model, Context(*inputs, seed, *place, trained, settings.compute.chunk))
 

@@ -32,6 +32,9 @@ class Model(ABC):
     is_frozen = False
     """Whether the head is all that is trained, so that a batch has the same features at any weights."""
 
+    brings_weights = False
+    """Whether its code loads or keeps weights, which may have been trained on any classes."""
+
     uses_batch_statistics = True
     """Whether the examples of a batch affect one another."""
 

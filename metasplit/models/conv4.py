@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from metasplit.meta.task import Product
 from metasplit.meta.update import Update, update
 from metasplit.models.base import Model, Weights
-from metasplit.models.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.fused_body import FusedBody, hessian_product
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Body, KeptPass, Kernels
+from metasplit.models.own_module.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
 from metasplit.models.prior import BATCH, BATCHES, FEATURE_MEAN, Prior, statistics_over
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from metasplit.errors import MetasplitError
-from metasplit.importing import locate
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4, conv4_kernels
-from metasplit.models.custom import CustomModel, instantiate
 from metasplit.models.dense import Perceptron, Projection
 from metasplit.models.linear import Linear
+from metasplit.models.own_module.factory import Instance, instantiate, own_instance
+from metasplit.models.own_module.inputs import InputForm
+from metasplit.models.own_module.model import ModuleModel
 from metasplit.models.plain_conv4 import BLOCKS
 from metasplit.models.resnet12 import resnet12
 from metasplit.models.settings import CONV4_KEYS, ModelSettings, PerceptronSettings
-from metasplit.models.timm_models import completed, timm_arguments
+from metasplit.models.timm_models import completed, create_timm_model, timm_arguments
 from metasplit.schema import build
 
 WIDEST_PROJECTION = 8192
@@ -32,7 +32,8 @@ class Context(NamedTuple):
     size: int
     array_shape: tuple[int, ...] | None
     """Of an input that is not a picture."""
-    has_classes: bool
+    outputs: int | None
+    """Of a regression."""
     seed: int
     device: torch.device
     dtype: torch.dtype
@@ -41,6 +42,10 @@ class Context(NamedTuple):
     trained: bool = False
     """The model is a stored run's, and will only be scored."""
     chunk: int | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        return self.outputs is None
 
 
 def _conv4(settings: ModelSettings, context: Context) -> Model:
@@ -87,18 +92,19 @@ def _refuse_module_keys(settings: ModelSettings) -> None:
 
 def _resnet12(settings: ModelSettings, context: Context) -> Model:
     module = instantiate("model=resnet12", resnet12, {"channels": context.channels} | settings.args, context.seed)
-    return _module(replace(settings, head="head"), context, module)
+    return _module(replace(settings, head="head"), context, Instance(module))
 
 
 def _timm(settings: ModelSettings, context: Context) -> Model:
     arguments = timm_arguments(settings, context.channels, context.size)
-    module = instantiate("timm.create_model", locate("model", "timm.create_model"), arguments, context.seed)
-    return _module(completed(settings, module, context.channels), context, module)
+    module = instantiate("timm.create_model", create_timm_model, arguments, context.seed)
+    return _module(completed(settings, module, context.channels), context, Instance(module))
 
 
-def _module(settings: ModelSettings, context: Context, module: nn.Module | None = None) -> Model:
-    shape = context.channels, context.size
-    return CustomModel(settings, *shape, context.seed, context.dtype, context.device, module, context.trained)
+def _module(settings: ModelSettings, context: Context, instance: Instance) -> Model:
+    shape = context.array_shape or (context.channels, context.size, context.size)
+    form = InputForm(shape, context.array_shape is None, context.dtype, context.device)
+    return ModuleModel(instance, settings, form, context.outputs, context.trained)
 
 
 MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
@@ -113,7 +119,7 @@ MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {
 
 def build_model(settings: ModelSettings, context: Context) -> Model:
     if settings._target_ is not None:
-        return _module(settings, context)
+        return _module(settings, context, own_instance(settings._target_, settings.args, context.seed))
     if settings.name not in MODELS:
         raise MetasplitError(
             f"model={settings.name} needs model._target_, the dotted path of a class or function that gives an "

@@ -12,7 +12,7 @@ from urllib.error import URLError
 from torch import nn
 
 from metasplit.errors import MetasplitError
-from metasplit.models.naming import first_line
+from metasplit.models.bridge.naming import first_line
 from metasplit.models.pretrained import is_pretrained
 from metasplit.models.settings import ModelSettings
 
@@ -49,7 +49,7 @@ def _short_errors(name: str) -> Iterator[None]:
 
 
 def timm_arguments(settings: ModelSettings, channels: int, size: int) -> dict[str, Any]:
-    """For `timm.create_model`."""
+    """For `create_timm_model`."""
     if not isinstance(name := settings.args.get("model_name"), str):
         raise MetasplitError("model=timm needs model.args.model_name, such as resnet18.a1_in1k.")
     import timm
@@ -58,7 +58,8 @@ def timm_arguments(settings: ModelSettings, channels: int, size: int) -> dict[st
     if "pretrained" not in settings.args and not arguments["pretrained"]:
         logger.warning("%s starts from random weights. model.args.pretrained=true downloads trained ones.", name)
     known = timm.get_pretrained_cfg(name.partition(".")[0])
-    return arguments | ({"img_size": size} if known and known.fixed_input_size else {}) | settings.args
+    arguments |= ({"img_size": size} if known and known.fixed_input_size else {}) | settings.args
+    return {"name": arguments.pop("model_name")} | arguments
 
 
 def completed(settings: ModelSettings, module: Any, channels: int) -> ModelSettings:

@@ -4,9 +4,6 @@ import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
@@ -15,21 +12,18 @@ from metasplit.data.settings import DataSettings
 from metasplit.data.store import MANIFEST, Store, read_manifest
 from metasplit.data.store_episodes import StoreEpisodes
 from metasplit.errors import MetasplitError
-from metasplit.importing import locate
-from metasplit.models.custom import instantiate
-from metasplit.models.settings import ModelSettings
+from metasplit.models.base import Model
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.leaks import Leak, weights_from_outside
 from metasplit.runs.seen_classes import Seen, recorded, share_a_name
 
 CUT_FROM_IMAGENET = {"mini-imagenet", "tiered-imagenet"}
-TWO_SEEDS = (1, 2)
 
 
-def seen_in_training(settings: Settings, episodes: EpisodeSource, pretrains: bool) -> Seen:
+def seen_in_training(settings: Settings, model: Model, episodes: EpisodeSource, pretrains: bool) -> Seen:
     """What this run adds to the record of the weights that it starts from."""
-    seen = Seen(outside=weights_from_outside(settings.model) or ("code",) * _brings_weights(settings.model))
+    seen = Seen(outside=weights_from_outside(settings.model) or ("code",) * model.brings_weights)
     if settings.data.has_classes and (settings.steps or pretrains or settings.model.has("prior_images")):
         seen |= _classes_of(episodes, place_of(settings.data), validates=settings.steps > 0)
     return seen
@@ -76,25 +70,6 @@ def _classes_of(episodes: EpisodeSource, place: str, validates: bool) -> Seen:
     if not (trained := episodes.classes("train")):
         return Seen(unrecorded=(episodes.fingerprint,))
     return Seen(recorded(trained, place), recorded(episodes.classes("val") if validates else [], place))
-
-
-def _brings_weights(model: ModelSettings) -> bool:
-    """Whether most of a user's module is the same under two seeds, though its code sets no seed of its own."""
-    if model._target_ is None:
-        return False
-    factory, seeds = locate("model._target_", model._target_), []
-
-    def watched(**args: Any) -> Any:
-        module = factory(**args)
-        seeds.append(torch.initial_seed())
-        return module
-
-    first, second = (instantiate(f"model._target_={model._target_}", watched, model.args, seed) for seed in TWO_SEEDS)
-    pairs = zip(first.parameters(), second.parameters(), strict=False)
-    # A constant, as in a fresh batch norm or a zero head, says nothing either way.
-    varied = [(one, other) for one, other in pairs if one.numel() and (one != one.flatten()[0]).any()]
-    same = sum(one.numel() for one, other in varied if torch.equal(one, other))
-    return tuple(seeds) == TWO_SEEDS and 2 * same > sum(one.numel() for one, _ in varied)
 
 
 def _from_the_caches(checkpoint: Checkpoint, cache: str) -> Seen | None:

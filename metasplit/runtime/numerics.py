@@ -11,7 +11,7 @@ import torch
 from torch.backends import cuda, cudnn, mkldnn
 
 from metasplit.errors import MetasplitError
-from metasplit.models.plain_forms import PLAIN_ATTENTION
+from metasplit.models.bridge.switches import PLAIN_ATTENTION
 from metasplit.runtime.settings import ComputeSettings
 
 CUBLAS_KEY, CUBLAS_VALUE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"

@@ -66,7 +66,7 @@ def provenance_of(
     inherited = (
         beside(start.seen, episodes, settings.data, start.settings.data.name) if start and start.seen else Seen()
     )
-    seen = inherited | seen_in_training(settings, episodes, pretrains)
+    seen = inherited | seen_in_training(settings, components.model, episodes, pretrains)
     left_out = classes_to_leave_out(seen, settings, episodes, ["val", "test"] if settings.eval.test else ["val"])
     if isinstance(start, Resumable):
         identity, probes, start = _extension(components, episodes, start, left_out)

@@ -1,17 +1,14 @@
 """ResNet-12, timm's models, backbones without a head and frozen ones. Nothing here downloads."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
 import metasplit
-from metasplit.config.composition import compose, options
+from metasplit.config.composition import options
 from metasplit.errors import MetasplitError
-from metasplit.models.pretrained import overlap_warnings
 from metasplit.models.resnet12 import resnet12
-from tests.helpers import FREE, relative_error, workload_of, write_classes
+from tests.helpers import FREE, relative_error, workload_of
 
 NARROW = {"model": "resnet12", "model.args.widths": [2, 3, 4, 5]}
 BACKBONE = {"model._target_": f"{__name__}.Backbone"}
@@ -90,49 +87,3 @@ def test_a_frozen_backbone_sees_each_image_once_and_gives_the_same(tiny, monkeyp
     workload.components.model.is_frozen, workload.components.model.uses_batch_statistics = False, True
     plain_gradient, plain_loss, plain_seen = results()
     assert relative_error(gradient, plain_gradient) < 1e-10 and loss == pytest.approx(plain_loss) and plain_seen > seen
-
-
-@pytest.mark.parametrize(
-    ("arguments", "head", "mean"),
-    [
-        ({"model_name": "test_resnet"}, "fc.weight", 0.5),
-        ({"model_name": "test_vit", "depth": 1, "num_classes": 0}, "head.weight", 0.5),
-    ],
-    ids=str,
-)
-def test_a_frozen_timm_model_labels_a_folder(tiny, pictures, arguments, head, mean):
-    pytest.importorskip("timm")
-    model = {"model": "timm", "model.args": arguments, "model.feature_length": 1, "inner.optimizer": "ridge"}
-    run = metasplit.train(**tiny | FROZEN | model | {"steps": 0, "lam": 1e-4})
-    assert head in torch.load(run.path / "best.pt", weights_only=True)["weights"]
-    assert run.results["batch_norm"] == "inductive" and "inductive" in str(metasplit.report("runs"))
-    write_classes(Path("support"), {name: images[:2] for name, images in pictures["test"].items()})
-    assert all(Path(one.path).parent.name == one.label for one in metasplit.predict(run, "support", "support"))
-    assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])[0].mean == [mean] * 3
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({}, "needs model.args.model_name"), ({"model.args.model_name": "resnet17"}, "resnet17.*model.args")],
-    ids=str,
-)
-def test_timm_needs_a_name_that_it_knows(tiny, change, message):
-    pytest.importorskip("timm")
-    with pytest.raises(MetasplitError, match=message):
-        workload_of(tiny | {"model": "timm"} | change)
-
-
-@pytest.mark.parametrize(
-    ("model", "args", "data", "words"),
-    [
-        ("timm", {"model_name": "resnet18.a1_in1k"}, "mini-imagenet", "have seen ImageNet"),
-        ("timm", {"model_name": "resnet18", "pretrained": True}, "cifar-fs", "probably seen"),
-        ("resnet18", {"weights": "DEFAULT"}, "tiered-imagenet", "have seen ImageNet"),
-        ("timm", {"model_name": "resnet18.a1_in1k", "pretrained": False}, "mini-imagenet", None),
-        ("timm", {"model_name": "resnet18.a1_in1k"}, "omniglot", None),
-        ("resnet18", {}, "mini-imagenet", None),
-    ],
-)
-def test_weights_that_have_seen_the_test_classes_are_named(model, args, data, words):
-    warnings = overlap_warnings(compose({"model": model, "model.args": args}).model, data)
-    assert [words in warning for warning in warnings] == [True] * bool(words)

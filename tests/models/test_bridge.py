@@ -14,7 +14,7 @@ from torch import nn
 from torch.func import functional_call
 
 from metasplit import MetaLearner, MetasplitError
-from metasplit.models import bridge, plain_forms
+from metasplit.models.bridge import bridge, plain_forms
 from tests.helpers import relative_error
 from tests.models import layers
 from tests.models.layers import CACHES, CHECKPOINTS, EMBEDDINGS, LAYERS, REFUSED, Cached, Net, block, classifier, linear
@@ -248,7 +248,7 @@ def test_a_cache_outside_the_module_is_refused(graph):
     ("name", "message"), [("weight norm", r"'1.*differentiated twice"), ("hardsigmoid", r"'1'.*differentiated twice")]
 )
 def test_without_a_plain_form_the_check_refuses(monkeypatch, name, message):
-    monkeypatch.setattr("metasplit.models.calling.FORMS", {})
+    monkeypatch.setattr("metasplit.models.bridge.calling.FORMS", {})
     with pytest.raises(MetasplitError, match=message):
         maml(classifier(linear(), LAYERS[name]())).backward(*sets(numbers(4), labels()))
 
@@ -257,7 +257,7 @@ def test_where_vmap_differs_the_tasks_run_one_by_one(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "metasplit")
     assert_maml(classifier(EMBEDDINGS["padding"]()), tokens(), labels())
     assert "one by one" not in caplog.text
-    monkeypatch.setattr("metasplit.models.calling.FORMS", {})
+    monkeypatch.setattr("metasplit.models.bridge.calling.FORMS", {})
     assert_maml(classifier(EMBEDDINGS["padding"]()), tokens(), labels())
     assert "'0.0' (Embedding) cannot go through torch.vmap" in caplog.text
 
@@ -402,8 +402,8 @@ def test_a_module_that_pairs_its_examples_up_is_checked_on_a_whole_set():
 def test_a_learner_that_has_worked_can_be_copied():
     learner, tasks = maml(classifier(linear()), "meta-sgd"), sets(numbers(4), labels())
     figures = learner.backward(*tasks)
-    twin = copy.deepcopy(learner)
-    assert twin.backward(*tasks) == figures
+    other = copy.deepcopy(learner)
+    assert other.backward(*tasks) == figures
 
 
 def test_a_module_may_differentiate_in_its_inputs():

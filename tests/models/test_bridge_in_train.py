@@ -112,7 +112,7 @@ def test_a_run_of_a_module_that_is_now_refused_is_still_scored(tiny, monkeypatch
     with pytest.raises(MetasplitError, match=r"'body.3'.*changes its weight"):
         metasplit.train(**settings)
     with monkeypatch.context() as first_release:
-        first_release.setattr(trainer, "set_up", functools.partial(trainer.build_components, trained=True))
+        first_release.setattr(trainer, "build_components", functools.partial(trainer.build_components, trained=True))
         run = metasplit.train(**settings)
     assert metasplit.evaluate(run)["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
     assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1])(torch.rand(1, 3, 16, 16)).shape == (1, 2)

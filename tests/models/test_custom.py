@@ -92,7 +92,7 @@ def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):
     [
         ({"model._target_": "nowhere.Net"}, "model._target_=nowhere.Net cannot be imported"),
         ({"model.head": "head"}, "model.head=head.*neck.1, fc"),
-        ({"model.head": "neck.1"}, "model.head|fails on images"),
+        ({"model.head": "neck.1"}, "model.head|fails on pictures"),
         ({"model.adapt": ["layer4"]}, "model.adapt has 'layer4'"),
         ({"model.args": {"depth": 2}}, "model.args"),
         ({"model._target_": "tests.own_code.FunctionalNorm", "model.args.softmax": True}, "drop any softmax"),

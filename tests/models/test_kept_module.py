@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import metasplit
-from metasplit.models.calling import Caller
+from metasplit.models.bridge.calling import Caller
 
 
 def backbone():

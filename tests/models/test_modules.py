@@ -95,7 +95,7 @@ def test_what_cannot_train_is_named(tiny, arguments, message):
 @pytest.mark.parametrize("arguments", [{"head": "cosine"}, {"quirk": "lambda"}], ids=str)
 def test_what_the_first_release_trained_is_still_scored(tiny, arguments, monkeypatch):
     with monkeypatch.context() as first_release:
-        first_release.setattr(trainer, "set_up", functools.partial(trainer.build_components, trained=True))
+        first_release.setattr(trainer, "build_components", functools.partial(trainer.build_components, trained=True))
         run = metasplit.train(**settings_of(tiny, arguments, method="train-train", steps=0))
     assert metasplit.evaluate(run, output="again.json")["test"]["loss"] == pytest.approx(run.results["test"]["loss"])
 

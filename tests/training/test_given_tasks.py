@@ -223,10 +223,10 @@ def test_meta_sgd_learns_the_rates_of_a_layer_that_is_unfrozen_later():
     optimizer.step()
     optimizer.zero_grad()
     module[0].requires_grad_(True)
-    fresh = maml(twin := copy.deepcopy(module), "meta-sgd")
+    fresh = maml(other := copy.deepcopy(module), "meta-sgd")
     fresh.state["rate_offsets"].data[20:] = learner.state["rate_offsets"]
     assert learner.backward(*tasks) == fresh.backward(*tasks)
-    assert torch.equal(gradient_of(module), gradient_of(twin))
+    assert torch.equal(gradient_of(module), gradient_of(other))
     optimizer.step()
     rates = flat(learner.state[f"rate_offsets/0/{name}"] for name in ("weight", "bias"))
     torch.testing.assert_close(rates, -0.1 * fresh.state["rate_offsets"].grad[:20])

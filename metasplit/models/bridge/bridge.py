@@ -13,17 +13,19 @@ from torch import Tensor, nn
 from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.batching import batching_fault
-from metasplit.models.calling import Caller, Function, copy_of
-from metasplit.models.derivatives import first_to_differ, flat, leaves_reached
-from metasplit.models.first_use import Trial, prepared
-from metasplit.models.module_state import ModuleState
-from metasplit.models.naming import describe, describe_failed, describe_owner, first_line
-from metasplit.models.nested import Nesting, tensors_of
-from metasplit.models.plain_forms import PlainForms, widened
-from metasplit.models.second_order import second_order_fault
+from metasplit.models.bridge.batching import batching_fault
+from metasplit.models.bridge.calling import Caller, Function, copy_of
+from metasplit.models.bridge.derivatives import first_to_differ, flat, leaves_reached
+from metasplit.models.bridge.first_use import prepared
+from metasplit.models.bridge.frozen_front import FrozenFronts, front_fault
+from metasplit.models.bridge.module_state import ModuleState
+from metasplit.models.bridge.naming import describe, describe_failed, describe_owner, first_line
+from metasplit.models.bridge.nested import Nesting, tensors_of
+from metasplit.models.bridge.plain_forms import PlainForms, widened
+from metasplit.models.bridge.sample import Sample
+from metasplit.models.bridge.second_order import second_order_fault
 
-Check = Callable[[Trial], str | None]
+Check = Callable[[Sample], str | None]
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +42,15 @@ class Bridge:
     """Each check runs once, on a few examples, when it is first needed:
 
     - at once, the gradient against the module's plain autograd;
+    - on the first batch, the outputs with the frozen front skipped against those without, which serve if they differ;
     - when tasks first come together, `vmap` against the tasks one by one, which is how they run if it differs;
     - when a method first asks for second derivatives, those against finite differences.
 
     Unless it is for `training`, nothing is refused that can run.
     """
 
-    def __init__(self, trial: Trial, training: bool = True) -> None:
-        self._trial = prepared(trial, training)
+    def __init__(self, sample: Sample, training: bool = True) -> None:
+        self._sample = prepared(sample, training)
         self._faults: dict[Check, str | None] = {} if training else {second_order_fault: None}
         self._lock = threading.Lock()
         self._threads: threading.local | None = None
@@ -56,39 +59,47 @@ class Bridge:
     def caller(self) -> Caller:
         """For this thread."""
         if self._threads is None:
-            return self._trial.caller
+            return self._sample.caller
         if not hasattr(self._threads, "caller"):
-            own = self._trial.caller.state
+            own = self._sample.caller.state
             module = copy_of(own.module, [*own.parameters.values(), *own.buffers.values()])
-            self._threads.caller = self._trial.caller.but(state=ModuleState(module))
+            self._threads.caller = self._sample.caller.but(state=ModuleState(module))
         return self._threads.caller
 
     @property
-    def trial(self) -> Trial:
-        return replace(self._trial, caller=self.caller)
+    def sample(self) -> Sample:
+        return replace(self._sample, caller=self.caller)
 
     @property
     def is_random(self) -> bool:
-        return self._trial.is_random
+        return self._sample.is_random
 
     def serve_threads(self, module: nn.Module) -> None:
         """From now on each thread calls a new copy of `module`, with which it shares the parameters and buffers."""
-        self._trial, self._threads = self._trial.but(state=ModuleState(module)), threading.local()
+        self._sample, self._threads = self._sample.but(state=ModuleState(module)), threading.local()
 
     def renew(self, state: ModuleState) -> None:
         """For the same module, which its owner has used since. Each graph is then searched for stray tensors."""
-        self._trial = self._trial.but(state=state, shows_strays=not self._trial.makes_leaves)
+        self._sample = self._sample.but(state=state, shows_strays=not self._sample.makes_leaves)
 
     def check_now(self, together: bool) -> None:
         """Makes the checks that would otherwise wait."""
+        self._fault(front_fault)
         self._fault(second_order_fault)
         if together:
             self._fault(batching_fault)
 
-    def run(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
-        """`function(module, *inputs)` for each task. Every tensor, and the result, leads with the task axis."""
-        outputs = self._over_tasks(function, weights, inputs)
-        if self._trial.caller.shows_strays and (strays := leaves_reached([outputs], [*weights.values(), *inputs])):
+    def run(
+        self, function: Function, weights: Weights, inputs: Sequence[Tensor], fronts: FrozenFronts | None = None
+    ) -> Tensor:
+        """`function(module, *inputs)` for each task. Every tensor, and the result, leads with the task axis.
+
+        Inputs that will come again with other weights bring their own `fronts`, which the first call fills.
+        """
+        outputs = None if fronts is None else self._after_the_front(function, weights, inputs, fronts)
+        if outputs is None:
+            outputs = self._over_tasks(function, weights, inputs)
+        if self._sample.caller.shows_strays and (strays := leaves_reached([outputs], [*weights.values(), *inputs])):
             module = self.caller.state.module
             raise StrayTensorError(
                 f"{describe(module, module)} uses a tensor that requires a gradient, and is neither a weight nor an "
@@ -104,7 +115,7 @@ class Bridge:
         """A module of its own, with one task's weights, which computes what `run` does with them."""
         caller = self.caller
         module = copy_of(caller.state.module)
-        state, trial = ModuleState(module), self.trial
+        state, sample = ModuleState(module), self.sample
         for value in state.tensors.values():
             value.data, value.grad = widened(value.data, caller.least), None
         if caller.least:  # the steps would round away in the module's own type
@@ -118,20 +129,20 @@ class Bridge:
             state.layers[name].train().eval()
             for layer, mode in modes.items():
                 layer.training = mode
-        if trial.is_repeatable:
+        if sample.is_repeatable:
             try:
-                self._require_same(trial, weights, module)
+                self._require_same(sample, weights, module)
             except MetasplitError:
                 if not caller.least:
                     raise
                 # Its own code may cast to 16 bits.
                 wide = functools.partial(_call_widely, caller.least, module.forward)
                 module.forward = functools.update_wrapper(wide, module.forward)
-                self._require_same(trial, weights, module)
+                self._require_same(sample, weights, module)
         return module
 
-    def _require_same(self, trial: Trial, weights: Weights, module: nn.Module) -> None:
-        state, caller, refilled = ModuleState(module), trial.caller, {}
+    def _require_same(self, sample: Sample, weights: Weights, module: nn.Module) -> None:
+        state, caller, refilled = ModuleState(module), sample.caller, {}
 
         def keep_caches(outputs: Any) -> Tensor:
             refilled.update({(name, key): getattr(state.layers[name], key, None) for name, key, _ in caller.caches})
@@ -140,12 +151,12 @@ class Bridge:
         plain = Caller(state, written=caller.written & state.tensors.keys(), needs_graph=caller.needs_graph)
         with torch.no_grad():
             try:
-                found = replace(trial, caller=plain).run({}, then=keep_caches)
+                found = replace(sample, caller=plain).run({}, then=keep_caches)
             except Exception as error:
                 raise MetasplitError(
                     f"{describe_failed(module, error)} fails in the adapted copy: {first_line(error)}"
                 ) from error
-            if first_to_differ([found], [trial.run(weights)]) is not None:
+            if first_to_differ([found], [sample.run(weights)]) is not None:
                 subject = describe_owner(module, min(caller.indirect & weights.keys(), default=""))
                 raise MetasplitError(
                     f"{subject} does not use the adapted weights in a copy of the module, as happens behind a lambda "
@@ -154,6 +165,21 @@ class Bridge:
         for (name, attribute), value in refilled.items():
             if isinstance(value, Tensor):  # such as the `weight` of `weight_norm`, which its owner may read
                 setattr(state.layers[name], attribute, value)
+
+    def _after_the_front(
+        self, function: Function, weights: Weights, inputs: Sequence[Tensor], fronts: FrozenFronts
+    ) -> Tensor | None:
+        """None where the module must run whole."""
+        if self._fault(front_fault):
+            return None
+        together = len(inputs[0]) > 1 and not self._fault(batching_fault)
+        try:
+            fronts.record(self.caller, function, weights, inputs, module_version=self._sample)
+            return fronts.replay(self.caller, function, weights, inputs, together)
+        except Exception as error:  # a fault that is not the replay's comes again in the whole call
+            reraise_if_of_the_device(error)
+            self._record(front_fault, first_line(error))
+            return None
 
     def _over_tasks(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
         caller = self.caller
@@ -177,7 +203,7 @@ class Bridge:
     def _fault(self, check: Check) -> str | None:
         with self._lock:
             if check not in self._faults:
-                self._record(check, check(self.trial))
+                self._record(check, check(self.sample))
         return self._faults[check]
 
     def _record(self, check: Check, fault: str | None) -> None:

@@ -14,17 +14,15 @@ from torch.func import vmap
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.module_state import Cache, ModuleState
-from metasplit.models.naming import describe, first_line
-from metasplit.models.plain_forms import (
+from metasplit.models.bridge.module_state import Cache, ModuleState
+from metasplit.models.bridge.naming import describe, first_line
+from metasplit.models.bridge.plain_forms import (
     FORMS,
-    PLAIN_ATTENTION,
-    PLAIN_CALLS,
-    WITHOUT_CUDNN,
     PlainForms,
     is_narrower,
     widened,
 )
+from metasplit.models.bridge.switches import PLAIN_ATTENTION, PLAIN_CALLS, WITHOUT_CUDNN
 
 Function = Callable[..., Any]
 """Of a module and one task's input tensors. It runs while the module has that task's weights."""

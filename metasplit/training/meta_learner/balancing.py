@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from metasplit.meta.algorithm import Algorithm
-from metasplit.models.examples import Examples
-from metasplit.training.given_tasks import are_probabilities
+from metasplit.training.meta_learner.examples import Examples, are_probabilities
 
 
 def balanced_positions(targets: Examples, algorithm: Algorithm, sizes: list[int], has_folds: bool) -> Tensor:
@@ -18,10 +17,12 @@ def balanced_positions(targets: Examples, algorithm: Algorithm, sizes: list[int]
     if has_folds or (algorithm.split != "own" and algorithm.test_loop.batch is not None):
         for task, classes in enumerate(_classes(targets)):
             if has_folds:
-                positions[task] = _spread(classes, len(algorithm.splits))
+                positions[task] = _interleaved(classes, len(algorithm.splits))
             else:
                 sets = zip(positions[task].split(sizes), classes.split(sizes), strict=True)
-                positions[task] = torch.cat([own[_spread(part, 1)] if _is_grouped(part) else own for own, part in sets])
+                positions[task] = torch.cat(
+                    [own[_interleaved(part, 1)] if _is_grouped(part) else own for own, part in sets]
+                )
     return positions.to(first.device)
 
 
@@ -38,8 +39,8 @@ def _classes(targets: Examples) -> list[Tensor]:
     return []
 
 
-def _spread(classes: Tensor, folds: int) -> Tensor:
-    """Deals each class out over the folds. Examples that already alternate keep their order."""
+def _interleaved(classes: Tensor, folds: int) -> Tensor:
+    """An order that gives each fold its share of every class. Examples that already alternate keep their order."""
     counts = classes.unique(return_counts=True)[1]
     by_class = classes.argsort(stable=True)
     fold, progress = torch.empty_like(classes), torch.empty(len(classes))

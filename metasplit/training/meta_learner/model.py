@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model, Weights
-from metasplit.models.calling import Caller, Function, seeded
-from metasplit.models.checked import Checked, learned_weights, loss_function, working_dtype
-from metasplit.models.examples import Examples
-from metasplit.models.head import head_input
-from metasplit.models.nested import Nesting, pick, tensors_of
+from metasplit.models.bridge.calling import Caller, Function, seeded
+from metasplit.models.bridge.frozen_front import FrozenFronts
+from metasplit.models.bridge.head import head_input, layer_tied_to, linear_layers
+from metasplit.models.bridge.nested import Nesting, pick, tensors_of
+from metasplit.training.meta_learner.checks import Checked, learned_weights, loss_function, working_dtype
+from metasplit.training.meta_learner.examples import Examples
 
 
 class Batch(NamedTuple):
@@ -23,6 +24,7 @@ class Batch(NamedTuple):
     inputs: list[Tensor]
     seed: int | None
     """Of the module's random numbers, if they are the same in every call."""
+    fronts: FrozenFronts | None
 
 
 class Packing(NamedTuple):
@@ -47,8 +49,7 @@ class ModuleWeights(Model):
     def __init__(self, module: nn.Module, head: str | None) -> None:
         self.learned = learned_weights(module)
         self.dtype = working_dtype(self.learned)
-        named = module.named_modules(remove_duplicate=False)
-        layers = {name: layer for name, layer in named if isinstance(layer, nn.Linear)}
+        layers = linear_layers(module)
         if head is not None and head not in layers:
             raise MetasplitError(f"head={head} must name an nn.Linear of the module. It has: {', '.join(layers)}.")
         self._head_name = next(reversed(layers), "") if head is None else head
@@ -109,7 +110,9 @@ class ModuleAsGiven(ModuleWeights):
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> Batch:
         seed = int(torch.randint(2**31, ())) if self._fixes_draws else None
-        return Batch(inputs, [_at(tensor.detach(), inputs) for tensor in self._inputs.tensors.values()], seed)
+        tensors = [_at(tensor.detach(), inputs) for tensor in self._inputs.tensors.values()]
+        are_constant = not any(tensor.requires_grad for tensor in self._inputs.tensors.values())
+        return Batch(inputs, tensors, seed, FrozenFronts() if are_constant else None)
 
     def features(self, weights: Weights, batch: Batch, statistics_from: Batch | None = None) -> Tensor:
         self._require_plain_head()
@@ -163,7 +166,8 @@ class ModuleAsGiven(ModuleWeights):
         ]
         state, device = self._bridge.caller.state, batch.positions.device
         with contextlib.nullcontext() if batch.seed is None else seeded(state, device, batch.seed):
-            return self._bridge.run(function, {own: weights[name] for own, name in self._module_names.items()}, inputs)
+            own_weights = {own: weights[name] for own, name in self._module_names.items()}
+            return self._bridge.run(function, own_weights, inputs, batch.fronts)
 
     def _unpacked(self, outputs: Tensor, targets: Tensor) -> tuple[Nesting, Sequence[Tensor], list[Tensor]]:
         """The form of the module's outputs, their tensors, and what travels with them."""
@@ -184,9 +188,9 @@ class ModuleAsGiven(ModuleWeights):
 
     def _require_plain_head(self) -> None:
         """A solved head is written into the layer's own weight and bias, which must change nothing else."""
-        layer, layers = self._head_layer, self._bridge.caller.state.layers.values()
+        layer, module = self._head_layer, self._bridge.caller.state.module
         own = [] if layer is None else [layer._parameters.get("weight"), *[layer.bias] * (layer.bias is not None)]
-        is_tied = any(other is not layer and {*own} & {*other.parameters(recurse=False)} for other in layers)
+        is_tied = layer is not None and layer_tied_to(layer, module) is not None
         if is_tied or [self._names.get(id(value)) for value in own] != list(self.head):
             raise MetasplitError(
                 f"This method solves for the head {self._head_name!r}, which must be a plain nn.Linear whose weights "

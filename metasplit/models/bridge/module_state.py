@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from metasplit.models.base import Weights
-from metasplit.models.nested import OPAQUE, tensors_of
+from metasplit.models.bridge.nested import OPAQUE, tensors_of
 
 PYTORCHS_OWN = frozenset(vars(nn.Module()))
 DEPTH, LONGEST = 4, 512  # what lies deeper or in a longer collection, such as a vocabulary, is not looked into

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Weights
-from metasplit.models.bridge import Bridge, StrayTensorError
-from metasplit.models.calling import Caller, seeded
-from metasplit.models.derivatives import first_to_differ, flat, leaves, leaves_reached
-from metasplit.models.examples import Examples
-from metasplit.models.first_use import InputsError, Trial
-from metasplit.models.module_state import ModuleState
-from metasplit.models.naming import Unnamed, first_line
-from metasplit.models.nested import Nesting, Place, pick, tensors_in, tensors_of
-from metasplit.models.plain_forms import is_narrower
+from metasplit.models.bridge.bridge import Bridge, StrayTensorError
+from metasplit.models.bridge.calling import Caller, seeded
+from metasplit.models.bridge.derivatives import first_to_differ, flat, leaves, leaves_reached
+from metasplit.models.bridge.first_use import InputsError
+from metasplit.models.bridge.module_state import ModuleState
+from metasplit.models.bridge.naming import Unnamed, first_line
+from metasplit.models.bridge.nested import Nesting, Place, pick, tensors_in, tensors_of
+from metasplit.models.bridge.plain_forms import is_narrower
+from metasplit.models.bridge.sample import Sample
+from metasplit.training.meta_learner.examples import Examples
 
 Loss = Callable[[Any, Any], Tensor]
 Result = TypeVar("Result")
@@ -89,8 +90,11 @@ class Checks:
         """A copy has other layers, and checks them itself."""
         return vars(self) | {"_known": {}}
 
-    def anew_if_need_be(self, work: Callable[[], Result]) -> Result:
-        """A closure may hold another tensor by now, or other examples reach one. That shows only in the graph."""
+    def with_every_tensor_found(self, work: Callable[[], Result]) -> Result:
+        """Repeats `work`, after new checks, if its graph shows a tensor that the checks did not meet.
+
+        A closure may hold another tensor by now, or only some examples may lead to one.
+        """
         try:
             for _ in range(RETRIES):
                 try:
@@ -139,10 +143,10 @@ class Checks:
         # Without the examples, which a bridge would otherwise keep alive.
         form, target_form = (part.each(lambda _: torch.empty(0)) for part in (inputs, targets))
         strays = self._strays.get(self._module, ())
-        bridge = Bridge(Trial(Caller(state, least), form.call, weights, _two_tasks(inputs, count), strays=strays))
-        trial, head = bridge.trial, self._head or _last_linear_to_run(bridge.trial)
+        bridge = Bridge(Sample(Caller(state, least), form.call, weights, _two_tasks(inputs, count), strays=strays))
+        sample, head = bridge.sample, self._head or _last_linear_to_run(bridge.sample)
         check_targets(head)
-        logits = _logits(trial, head)
+        logits = _logits(sample, head)
         if loss_state is None:
             return Checked(bridge, None, head, logits, True)
         if logits is None and not self._is_own_loss:
@@ -152,7 +156,7 @@ class Checks:
             )
         place = () if self._is_own_loss or logits is None else logits
         with torch.no_grad():
-            results = [trial.run(trial.other_weights(), task, lambda one: pick(one, place)) for task in (0, 1)]
+            results = [sample.run(sample.other_weights(), task, lambda one: pick(one, place)) for task in (0, 1)]
         labels = _two_tasks(targets, count)
         first, second = (
             [*(one.detach().clone().requires_grad_(one.is_floating_point()) for one in tensors_of(result)), *own]
@@ -161,13 +165,13 @@ class Checks:
         if not (own := len(first) - len(labels[0])):
             raise MetasplitError(f"The module returns a {type(results[0]).__name__} without a tensor for the loss.")
         if self._is_own_loss:
-            _require_only_outputs_read(trial, loss_state, target_form.holding([one.detach() for one in labels[0]]))
+            _require_only_outputs_read(sample, loss_state, target_form.holding([one.detach() for one in labels[0]]))
         function = loss_function(Nesting(results[0]), own, target_form)
         is_narrow = least or any(is_narrower(value.dtype, dtype) for value in loss_state.tensors.values())
         caller, strays = Caller(loss_state, dtype if is_narrow else None), self._strays.get(self._loss, ())
-        loss = Bridge(Trial(caller, function, {}, (first, second), strays=strays))
+        loss = Bridge(Sample(caller, function, {}, (first, second), strays=strays))
         if self._is_own_loss:
-            _require_only_tensors_read(loss.trial, loss_function(Nesting(results[1]), own, target_form))
+            _require_only_tensors_read(loss.sample, loss_function(Nesting(results[1]), own, target_form))
         return Checked(bridge, loss, head, logits, not self._is_own_loss)
 
 
@@ -189,18 +193,18 @@ def _two_tasks(examples: Examples, count: int) -> tuple[Sequence[Tensor], Sequen
     return first, second
 
 
-def _last_linear_to_run(trial: Trial) -> str | None:
-    names = {layer: name for name, layer in trial.caller.state.layers.items() if isinstance(layer, nn.Linear)}
+def _last_linear_to_run(sample: Sample) -> str | None:
+    names = {layer: name for name, layer in sample.caller.state.layers.items() if isinstance(layer, nn.Linear)}
     ran: list[nn.Module] = []
-    with torch.no_grad(), trial.watching(lambda layer, *_: ran.append(layer), before=True):
-        trial.run(trial.other_weights())
+    with torch.no_grad(), sample.watching(lambda layer, *_: ran.append(layer), before=True):
+        sample.run(sample.other_weights())
     return next((names[layer] for layer in reversed(ran) if layer in names), None)
 
 
-def _logits(trial: Trial, head: str | None) -> Place | None:
+def _logits(sample: Sample, head: str | None) -> Place | None:
     """The only tensor, the one named `logits`, or the only one that moves with the head."""
-    state, sources = trial.caller.state, dict(zip(trial.weights, leaves(trial.weights.values()), strict=True))
-    found = trial.run(sources, then=lambda one: dict(tensors_in(one)))
+    state, sources = sample.caller.state, dict(zip(sample.weights, leaves(sample.weights.values()), strict=True))
+    found = sample.run(sources, then=lambda one: dict(tensors_in(one)))
     own = set() if head is None else set(state.module.get_submodule(head).parameters())
     of_head = {id(sources[name]) for name, value in state.parameters.items() if value in own and name in sources}
     named = [place for place in found if place[-1:] == ("logits",)]
@@ -208,7 +212,7 @@ def _logits(trial: Trial, head: str | None) -> Place | None:
     return next((places[0] for places in (list(found), named, moving) if len(places) == 1), None)
 
 
-def _require_only_tensors_read(loss: Trial, with_other_form: Callable[..., Tensor]) -> None:
+def _require_only_tensors_read(loss: Sample, with_other_form: Callable[..., Tensor]) -> None:
     """Of the outputs, only the tensors are kept for each task. The rest is that of the first call."""
     if not loss.is_repeatable:
         return
@@ -226,17 +230,17 @@ def _require_only_tensors_read(loss: Trial, with_other_form: Callable[..., Tenso
         )
 
 
-def _require_only_outputs_read(trial: Trial, state: ModuleState, targets: Any) -> None:
+def _require_only_outputs_read(sample: Sample, state: ModuleState, targets: Any) -> None:
     """What a module stores on itself, such as an auxiliary loss, is gone when the loss runs."""
 
     def loss(outputs: Any) -> Tensor:
-        with seeded(state, trial.tasks[0][0].device), Caller(state, trial.caller.least).lent({}):
+        with seeded(state, sample.tasks[0][0].device), Caller(state, sample.caller.least).lent({}):
             return flat(state.module(copy.deepcopy(outputs), copy.deepcopy(targets)))  # it may work in place
 
     with torch.no_grad():
         try:
-            weights = dict(zip(trial.weights, leaves(trial.weights.values()), strict=True))
-            outputs, expected = trial.run(weights, then=lambda one: (one, loss(one)))
+            weights = dict(zip(sample.weights, leaves(sample.weights.values()), strict=True))
+            outputs, expected = sample.run(weights, then=lambda one: (one, loss(one)))
         except Exception:
             return  # the loss's own bridge says why
         try:

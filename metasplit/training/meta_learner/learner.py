@@ -16,16 +16,15 @@ from metasplit.meta.carried import carries_moment
 from metasplit.meta.heads import head_of
 from metasplit.meta.splits import SplitRequest
 from metasplit.meta.task import Outcome
-from metasplit.models.as_given import ModuleAsGiven, ModuleWeights
 from metasplit.models.base import Weights
-from metasplit.models.checked import Checks, Loss
-from metasplit.models.examples import Examples
+from metasplit.models.bridge.switches import PLAIN_ATTENTION, PLAIN_CALLS
 from metasplit.models.meta_model import Learned, MetaModel
-from metasplit.models.plain_forms import PLAIN_ATTENTION, PLAIN_CALLS
-from metasplit.models.running_statistics import take_statistics
-from metasplit.training.balancing import balanced_positions
-from metasplit.training.given_tasks import joined, refuse_regression, require_labels
-from metasplit.training.method_state import MethodState
+from metasplit.training.meta_learner.balancing import balanced_positions
+from metasplit.training.meta_learner.checks import Checks, Loss
+from metasplit.training.meta_learner.examples import Examples, joined, refuse_regression, require_labels
+from metasplit.training.meta_learner.method_state import MethodState
+from metasplit.training.meta_learner.model import ModuleAsGiven, ModuleWeights
+from metasplit.training.meta_learner.running_statistics import take_statistics
 from metasplit.training.step import summed_gradients
 
 logger = logging.getLogger(__name__)
@@ -100,13 +99,13 @@ class MetaLearner:
         with self._switches():
             inputs, targets, n1 = joined(x, y, x_val, y_val)
             self._warn_if_the_state_is_left_out()
-            return self._checks.anew_if_need_be(lambda: self._backward(inputs, targets, n1))
+            return self._checks.with_every_tensor_found(lambda: self._backward(inputs, targets, n1))
 
     def adapt(self, x: Any, y: Any) -> nn.Module:
         """A copy of the module, adapted to one task's examples. Its batch norms have the running statistics of `x`."""
         with self._switches():
             inputs, targets, n1 = joined(x, y, one_task=True)
-            return self._checks.anew_if_need_be(lambda: self._adapt(inputs, targets, n1))
+            return self._checks.with_every_tensor_found(lambda: self._adapt(inputs, targets, n1))
 
     def _backward(self, inputs: Examples, targets: Examples, n1: int) -> dict[str, float]:
         tasks, count = next(iter(inputs.tensors.values())).shape[:2]

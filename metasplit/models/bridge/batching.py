@@ -10,58 +10,58 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.models.base import Weights
-from metasplit.models.calling import Function
-from metasplit.models.derivatives import by_autograd, first_to_differ
-from metasplit.models.first_use import Trial
-from metasplit.models.naming import describe, describe_failed, describe_owner
-from metasplit.models.second_order import as_function
+from metasplit.models.bridge.calling import Function
+from metasplit.models.bridge.derivatives import by_autograd, first_to_differ
+from metasplit.models.bridge.naming import describe, describe_failed, describe_owner
+from metasplit.models.bridge.sample import Sample
+from metasplit.models.bridge.second_order import as_function
 
 
-def batching_fault(trial: Trial) -> str | None:
+def batching_fault(sample: Sample) -> str | None:
     """The layer that keeps the tasks from running together, as the subject of a sentence; None if none does."""
-    state = trial.caller.state
-    if not trial.is_repeatable:
+    state = sample.caller.state
+    if not sample.is_repeatable:
         return describe(state.module, state.module)
     # The plain forms do not reach into TorchScript, and a few examples may not show a fault, such as that of padding.
     if scripted := [layer for layer in state.layers.values() if isinstance(layer, torch.jit.ScriptModule)]:
         return describe(state.module, scripted[0])
-    if trial.is_random:  # a GPU's dropout draws other numbers under `vmap`
+    if sample.is_random:  # a GPU's dropout draws other numbers under `vmap`
         calm = {name: False for name, layer in state.layers.items() if not isinstance(layer, _NormBase)}
-        if _fault(trial.but(modes=calm | dict(trial.caller.modes))) is None:
+        if _fault(sample.but(modes=calm | dict(sample.caller.modes))) is None:
             return None
-    return _fault(trial)
+    return _fault(sample)
 
 
-def _fault(trial: Trial) -> str | None:
-    module = trial.caller.state.module
+def _fault(sample: Sample) -> str | None:
+    module = sample.caller.state.module
     with torch.enable_grad():
         try:
-            name = _first_to_differ(trial)
+            name = _first_to_differ(sample)
         except Exception as error:
             reraise_if_of_the_device(error)
             return describe_failed(module, error)
         if name is not None:  # in float32, rounding may have carried one value over a kink
             with contextlib.suppress(Exception):
-                name = _first_to_differ(trial.in_float64())
+                name = _first_to_differ(sample.in_float64())
     return None if name is None else describe_owner(module, name)
 
 
-def _first_to_differ(trial: Trial) -> str | None:
+def _first_to_differ(sample: Sample) -> str | None:
     """The name of a weight, or an empty one for anything else."""
-    first, second = trial.other_weights(1), trial.other_weights(2)
+    first, second = sample.other_weights(1), sample.other_weights(2)
     weights = {name: torch.stack([first[name], second[name]]) for name in first}
-    inputs = [torch.stack(pair) for pair in zip(*trial.tasks, strict=True)]
-    both = replace(trial, weights=weights, tasks=(inputs, inputs))
+    inputs = [torch.stack(pair) for pair in zip(*sample.tasks, strict=True)]
+    both = replace(sample, weights=weights, tasks=(inputs, inputs))
 
     def alone(function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
         def with_same_draws(*arguments: object) -> Tensor:
-            with trial.same_draws():
+            with sample.same_draws():
                 return function(*arguments)
 
-        return trial.caller.one_by_one(with_same_draws, weights, inputs)
+        return sample.caller.one_by_one(with_same_draws, weights, inputs)
 
     def together(function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
-        return trial.caller.together(function, weights, inputs, randomness="same")
+        return sample.caller.together(function, weights, inputs, randomness="same")
 
     try:
         expected, twice = by_autograd(*as_function(both, alone), twice=True), True

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metasplit.models.nested import tensors_of
+from metasplit.models.bridge.nested import tensors_of
 
 Differentiable = Callable[[list[Tensor]], Tensor]
 

@@ -9,6 +9,8 @@ from typing import Any
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
+from metasplit.models.settings import ModelSettings
+from metasplit.models.timm_models import pretrained_size
 from metasplit.schema import build, flatten, merge
 
 AUTO = "auto"
@@ -23,8 +25,10 @@ EPOCHS, FEWEST_STEPS, VALIDATIONS = 50.0, 100, 4  # recipe=paper passes 50 times
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
-    """From nested values, in which the `DERIVED` may be `auto`, and `steps` may be `up-to-N`."""
+    """From nested values. The `DERIVED` may be `auto`, `steps` may be `up-to-N`, and `data.size` `pretrained-or-N`."""
     flat = flatten(values)
+    if size := re.fullmatch(r"pretrained-or-([0-9]{1,15})", str(flat.get("data.size"))):
+        values = merge(values, {"data.size": pretrained_size(build(ModelSettings, values["model"])) or int(size[1])})
     if budget := re.fullmatch(r"up-to-([0-9]{1,15})", str(flat.get("steps"))):
         values = merge(values, {"steps": int(budget[1]), "most_epochs": flat.get("most_epochs") or EPOCHS})
     usual = flatten(asdict(Settings()))

@@ -20,6 +20,7 @@ from omegaconf import OmegaConf
 
 from metasplit.config.automatic import DERIVED, settings_from
 from metasplit.config.settings import Settings
+from metasplit.data.settings import DataSettings
 from metasplit.errors import MetasplitError
 from metasplit.importing import locate
 from metasplit.meta.rules import RULES
@@ -88,6 +89,8 @@ def departures(settings: Settings, choices: Mapping[str, str]) -> dict[str, Any]
     if usual["most_epochs"]:  # which came with its `steps=up-to-N`, and goes with it
         changes |= {"steps": settings.steps, "most_epochs": settings.most_epochs}
         changes = {key: value for key, value in changes.items() if key != "most_epochs" or value}
+    if settings.model.is_built_in("timm"):  # whose default depends on its name
+        changes["data.size"] = settings.data.size
     leading = {key: wanted[key] for key in ("lam", "model.feature_length", "way", "train_way")}
     following = flatten(asdict(compose({**choices, **leading})))
     changes |= {key: wanted[key] for key in DERIVED if wanted[key] != following[key]}
@@ -215,11 +218,17 @@ def _stored_configs() -> dict[str, Any]:
         (repo.setdefault(group, {}) if group else repo)[node.name] = node
 
     store(None, "schema", asdict(Settings()))
+    # A layer, so that a size from the user's own files or command still wins.
+    store("by_model", "timm", {"defaults": [{"optional /timm_size": "${data}"}]})
+    for data in options("data"):
+        own = yaml.safe_load((CONFIGS / "data" / f"{data}.yaml").read_text(encoding="utf-8"))["data"]
+        store("timm_size", data, {"data": {"size": f"pretrained-or-{own.get('size', DataSettings.size)}"}})
     for name, cases in [*recipes().items(), (NO_RECIPE, list[Case]())]:
         store("recipe", name, _recipe_layer(cases, None, None))
         for encoder in options("encoder"):
             data = "${data}" if encoder == "none" and cases else "arrays"  # what comes out of an encoder is vectors
             layers = [{"optional /by_data": f"{name}_{data}"}, {"optional /tuned": f"{name}_{data}_${{method}}"}]
+            layers += [{"optional /by_model": "${model}"}] * (encoder == "none")
             store("cases", f"{name}_{encoder}", {"defaults": layers})
         for data, method in itertools.product(options("data"), [None, *options("method")]):
             if values := _recipe_layer(cases, data, method):

@@ -1,4 +1,4 @@
-"""`model=timm`: any of timm's models, with the head, mean and deviation that its own configuration gives."""
+"""`model=timm`: any of timm's models, with the head, size, mean and deviation that its own configuration gives."""
 
 import contextlib
 import itertools
@@ -50,16 +50,34 @@ def _short_errors(name: str) -> Iterator[None]:
 
 def timm_arguments(settings: ModelSettings, channels: int, size: int) -> dict[str, Any]:
     """For `create_timm_model`."""
-    if not isinstance(name := settings.args.get("model_name"), str):
+    arguments = dict(settings.args)
+    if not isinstance(name := arguments.pop("model_name", None), str):
         raise MetasplitError("model=timm needs model.args.model_name, such as resnet18.a1_in1k.")
-    import timm
-
-    arguments = {"pretrained": is_pretrained(settings), "in_chans": channels}
-    if "pretrained" not in settings.args and not arguments["pretrained"]:
+    if "pretrained" not in arguments and not is_pretrained(settings):
         logger.warning("%s starts from random weights. model.args.pretrained=true downloads trained ones.", name)
-    known = timm.get_pretrained_cfg(name.partition(".")[0])
-    arguments |= ({"img_size": size} if known and known.fixed_input_size else {}) | settings.args
-    return {"name": arguments.pop("model_name")} | arguments
+    # A saved model that is told to take any size keeps its own position embedding.
+    is_resized = _configuration(settings)["fixed_input_size"] and not (
+        ":" in name and arguments.get("dynamic_img_size")
+    )
+    usual = {"name": name, "pretrained": is_pretrained(settings), "in_chans": channels}
+    return usual | ({"img_size": size} if is_resized else {}) | arguments
+
+
+def pretrained_size(settings: ModelSettings) -> int | None:
+    """The side of the pictures that a pretrained timm model was trained on, or is made for. None for any other."""
+    if not (settings.is_built_in("timm") and "model_name" in settings.args and is_pretrained(settings)):
+        return None
+    size = settings.args.get("img_size") or _configuration(settings)["input_size"][1:]
+    return max(size) if isinstance(size, list | tuple) else size
+
+
+def _configuration(settings: ModelSettings) -> dict[str, Any]:
+    """timm's `pretrained_cfg`, without making the model."""
+    from timm.models import resolve_model_input_args  # slow to import
+
+    name, keys = str(settings.args["model_name"]), ("pretrained_cfg", "pretrained_cfg_overlay", "cache_dir")
+    with _short_errors(name):
+        return resolve_model_input_args(name, **{key: settings.args.get(key) for key in keys})["pretrained_cfg"]
 
 
 def completed(settings: ModelSettings, module: Any, channels: int) -> ModelSettings:

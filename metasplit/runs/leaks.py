@@ -18,6 +18,7 @@ OVERLAPS = {
     "tiered-imagenet": "which holds tieredImageNet's test classes",
     "cifar-fs": "which has photographs of many of CIFAR-FS's test classes",
 }
+ANYONES_MODEL = re.compile(r"local-dir:|hf[-_]hub:(?!timm/)", re.IGNORECASE)
 NAMES_IMAGENET = re.compile(r"imagenet|(?<![a-z])in\d+k", re.IGNORECASE)
 
 
@@ -50,9 +51,10 @@ def possible_leaks(seen: Seen, settings: Settings, episodes: EpisodeSource) -> d
 
 def weights_from_outside(model: ModelSettings) -> tuple[str, ...]:
     """The kinds that its settings show, as `Seen.outside` has them."""
-    if is_pretrained(model):
-        return ("imagenet",)
-    return ("file",) * any(text.lower().endswith(WEIGHTS_FILES) for text in _texts(model.args))
+    # Such a model may have been trained on anything, and most began with ImageNet too.
+    is_anyones = is_pretrained(model) and ANYONES_MODEL.match(str(model.args.get("model_name")))
+    has_file = is_anyones or any(text.lower().endswith(WEIGHTS_FILES) for text in _texts(model.args))
+    return ("imagenet",) * is_pretrained(model) + ("file",) * bool(has_file)
 
 
 def _imagenet_warning(model: ModelSettings, data: str) -> str:

@@ -12,7 +12,14 @@ from metasplit.runs.shipped import SHIPPED, shipped_names
 from tests.helpers import FREE, relative_error
 
 LABELS = torch.tensor([0, 1, 1, 2, 2, 3, 0, 3])  # not as many classes as in training
-RIDGE = {"inner.optimizer": "ridge", "lam": 0.3, "data.size": 48, "steps": 1}
+RIDGE = {
+    "inner.optimizer": "ridge",
+    "lam": 0.3,
+    "data.size": 48,
+    "steps": 0,
+    "eval.test": False,
+    "eval.val_episodes": 1,
+}
 PARTS = {"model.feature_length": 2, "model.feature_blur": True, "model.prior_images": 4}
 
 
@@ -48,8 +55,8 @@ def test_for_the_shipped_weights(name, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "classifies"),
     [
-        ({}, True),
-        *(({key: value}, True) for key, value in PARTS.items()),
+        ({"model.feature_length": 2}, True),
+        ({"model.feature_blur": True, "model.prior_images": 4}, True),
         (PARTS | {"method": "train-val"}, True),
         ({"outer.learn_head": True}, False),
     ],

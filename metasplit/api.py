@@ -1,7 +1,7 @@
 """The Python interface. Settings are those of the command line, as keywords: nested, or dotted through `**{...}`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -94,12 +94,19 @@ def predict(run: Run | str | Path, support: str | Path, query: str | Path, **set
 
 
 def report(
-    runs: Run | str | Path = "runs", *, by: str | Sequence[str] = (), output: str | Path | None = None
+    runs: Run | str | Path = "runs",
+    *,
+    reference: str | None = None,
+    names: Mapping[str, str] | None = None,
+    by: str | Sequence[str] = (),
+    studies: bool | str | Sequence[str] = False,
+    output: str | Path | None = None,
 ) -> "Report":
     """The tables of the runs under a folder, which print and show in a notebook. Only `output` writes files."""
     from metasplit.analysis.report import make_report  # Matplotlib is slow to import
 
-    made = make_report(user_path("runs", runs), by.split(",") if isinstance(by, str) else by)
+    keys, folders = by.split(",") if isinstance(by, str) else by, [studies] if isinstance(studies, str) else studies
+    made = make_report(user_path("runs", runs), keys, folders, reference, names)
     if output is not None:
         made.write(user_path("output", output))
     return made

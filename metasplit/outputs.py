@@ -10,7 +10,7 @@ import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from metasplit.errors import MetasplitError
@@ -31,10 +31,10 @@ def write_output(path: Path, content: bytes) -> None:
             _save(record, {path.name: _digest(content)})
 
 
-def write_output_folder(folder: Path, files: Mapping[str, bytes], earlier: Iterable[str] = ()) -> None:
+def write_output_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Files that belong together, by their relative paths. Their record is in the folder, and moves with it.
 
-    What an earlier call wrote and this one does not would pass for current, so it goes. So do the files `earlier`.
+    What an earlier call wrote and this one does not would pass for current, so it goes.
     """
     for name in files:
         check_output(folder / name)
@@ -43,7 +43,7 @@ def write_output_folder(folder: Path, files: Mapping[str, bytes], earlier: Itera
         for name, content in files.items():
             _replace(folder / name, content, written.get(name))
             written[name] = _digest(content)
-        for name in sorted({*written, *earlier} - set(files)):
+        for name in sorted(written.keys() - files.keys()):
             _remove(folder / name, written.get(name))
             written.pop(name, None)
     except BaseException:

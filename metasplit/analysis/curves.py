@@ -1,174 +1,176 @@
-"""Scores against the split ratio, λ, the pool of training tasks, and tasks seen."""
+"""Scores against the split ratio, λ, the task pool and the tasks seen, and the split's effect against the budget."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from metasplit.analysis.caveats import who_kept_the_start
-from metasplit.analysis.comparisons import conditions, has_split
-from metasplit.analysis.grids import Cell, Grid, score_cell
-from metasplit.analysis.grouping import Keys, Row, Trial, differing_keys, group, tasks_seen
-from metasplit.analysis.labels import Name, batch_norm, data_name, metric, short_name, task, telling_keys
-from metasplit.analysis.scorings import TRANSDUCTIVE
-from metasplit.analysis.tables import shown
+from metasplit.analysis.comparisons import conditions, paired
+from metasplit.analysis.grids import LEVEL, Cell, Grid, caveats, difference_cell, kept_the_start, score_cell
+from metasplit.analysis.names import (
+    Naming,
+    described,
+    metric,
+    names_of,
+    other_differences,
+    phrases,
+    task_name,
+    telling_keys,
+)
+from metasplit.analysis.rows import PROTOCOL, Row, Trial, differing_keys, group, without
+from metasplit.analysis.runs import TRANSDUCTIVE, Keys
+from metasplit.analysis.summaries import batch_norm, protocol_facts
 from metasplit.config.automatic import AUTO, DERIVED, inner_loop_for
 from metasplit.intervals import half_width
 
 MOST_CURVES = 10
+OF_THE_SPLIT = ("method.name", "method.split", "method.rule", "n1", "n2", "cv.")
 
 
 class Axis(NamedTuple):
     label: str
     keys: tuple[str, ...]
     value: Callable[[Keys], float]
-    log: bool
-    split: str
+    score: str
+    is_log: bool = True
+
+
+def _distinct_tasks(run: Keys) -> float:
+    return min(run["train_tasks"] or math.inf, run["steps"] * run["meta_batch"])
 
 
 AXES = {
-    "split_ratio": Axis("split ratio n1/n", ("n1", "n2"), lambda s: s["n1"] / (s["n1"] + s["n2"]), False, "test"),
-    # λ is tuned, so its curve shows validation: nobody should pick it from test scores.
-    "lam": Axis("λ", ("lam",), lambda s: s["lam"], True, "val"),
-    "train_tasks": Axis(
-        "distinct training tasks",
-        ("train_tasks",),
-        lambda s: min(s["train_tasks"] or math.inf, tasks_seen(s)),
-        True,
-        "test",
-    ),
-    "tasks_seen": Axis("training tasks seen", (), tasks_seen, False, "val"),
+    "split_ratio": Axis("split ratio", ("n1", "n2", "split"), lambda s: s["n1"] / (s["n1"] + s["n2"]), "test", False),
+    "task_pool": Axis("distinct training tasks", ("train_tasks",), _distinct_tasks, "test"),
+    "lam": Axis("λ", ("lam",), lambda s: s["lam"], "val"),  # it is tuned, so nobody should pick it by the test
+    "learning_curves": Axis("training tasks seen", (), lambda s: 0, "val", False),
 }
-AXES |= {f"{name}_transductive": AXES[name]._replace(split=TRANSDUCTIVE) for name in ("split_ratio", "train_tasks")}
+AXES |= {f"{name}_transductive": AXES[name]._replace(score=TRANSDUCTIVE) for name in ("split_ratio", "task_pool")}
 
 
 class Curve(NamedTuple):
     settings: Keys
-    points: dict[float, Cell]
-    merit: float
+    points: dict[float | str, Cell]
     trials: list[Trial]
     held: tuple[str, ...] = ()
     """Its settings in which the trials that it leaves out differ."""
 
-
-@dataclass(frozen=True)
-class Chart:
-    axis: Axis
-    quantity: str
-    subject: str
-    curves: dict[Name, dict[float, Cell]]
-    levels: dict[Name, Cell]
-    """What the curves are to be compared with."""
-    kept: tuple[str, ...]
-
-    def cells(self) -> list[Cell]:
-        return [*(cell for points in self.curves.values() for cell in points.values()), *self.levels.values()]
-
-    def grid(self) -> Grid:
-        values = sorted({x for points in self.curves.values() for x in points})
-        cells = {(shown(x), str(name)): own[x] for x in values for name, own in self.curves.items() if x in own}
-        return Grid(self.quantity, self.subject, self.axis.keys[0], cells, list(map(str, self.curves)), "", self.kept)
+    @property
+    def merit(self) -> tuple[float, int]:
+        return max(trial.merit() for trial in self.trials), len(self.points)
 
 
-def charts(rows: list[Row]) -> Iterator[tuple[str, Chart]]:
-    trained, first = [row for row in rows if row.fixed["steps"]], rows[0].fixed
+def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
+    """For rows with one protocol."""
+    trained, run = [row for row in rows if row.tasks], rows[0].fixed
     for name, axis in AXES.items():
-        curves = list(_sweeps(trained, axis)) if axis.keys else [_history(row) for row in trained]
-        if not curves:
+        if not (curves := list(_sweeps(trained, axis) if axis.keys else map(_history, trained))):
             continue
-        levels = [(row, cell) for row in _comparators(rows, axis) if (cell := score_cell(row.chosen, axis.split))]
-        subject = _subject(rows[0], axis.split)
-        if max(len(curves), len(levels)) > MOST_CURVES:
-            subject += f"; the {MOST_CURVES} best on validation"
-            curves = sorted(curves, key=lambda curve: -curve.merit)[:MOST_CURVES]
-            levels = sorted(levels, key=lambda level: -level[0].chosen.merit())[:MOST_CURVES]
-        keys = telling_keys([[curve.settings for curve in curves] + [row.fixed for row, _ in levels]])
-        named = {_name(curve, keys): curve.points for curve in curves}
-        quantity = f"{'validation' if axis.split == 'val' else 'test'} {metric(first)}"
-        beside = {short_name(row.fixed, keys): cell for row, cell in levels}
-        behind = [(_point(curve, keys, axis, trial), trial) for curve in curves for trial in curve.trials]
-        behind += [(str(short_name(row.fixed, keys)), row.chosen) for row, _ in levels]
-        # A curve over training shows every step, whichever was kept.
-        yield name, Chart(axis, quantity, subject, named, beside, who_kept_the_start(behind) if axis.keys else ())
+        # Beside them go the networks that saw no task and, for the ratios, the same budget without a split.
+        peers = [same for same in group(trained, conditions) if "split" in axis.keys and any(r.has_split for r in same)]
+        beside = [row for row in rows if not row.tasks] + [row for same in peers for row in same if not row.has_split]
+        cells = [(row, cell) for row in beside if (cell := score_cell(row.chosen, axis.score))]
+        levels = [Curve(described(row), {LEVEL: cell}, [row.chosen]) for row, cell in cells]
+        is_val, has_many = axis.score == "val", max(len(curves), len(levels)) > MOST_CURVES
+        task = task_name(run | {"way": run["eval.val_way"]} if is_val and "way" in run and run["eval.val_way"] else run)
+        facts = {"Task": task, "Lines": f"the {MOST_CURVES} best on validation" * has_many}
+        if has_many:
+            curves, levels = (
+                sorted(own, key=lambda c: c.merit, reverse=True)[:MOST_CURVES] for own in (curves, levels)
+            )
+        (names,) = names_of([[curve.settings for curve in curves + levels]])
+        texts = naming.distinct([own + curve.held for own, curve in zip(names, curves + levels, strict=True)])
+        lines = dict(zip(texts, curves + levels, strict=True))
+        if axis.keys:  # a learning curve shows every step, whichever was kept
+            facts |= kept_the_start((text, trial) for text, curve in lines.items() for trial in curve.trials)
+        points = {(text, x): cell for text, curve in lines.items() for x, cell in curve.points.items()}
+        quantity = f"{'validation' if is_val else 'test'} {metric(rows[0])}"
+        facts = protocol_facts(rows[0], axis.score, naming) | facts
+        yield name, Grid(quantity, points, facts, axis=axis.label, is_log=axis.is_log)
 
 
-def _subject(row: Row, score: str) -> str:
-    run = row.fixed
-    if "way" not in run:
-        return f"{data_name(row)}, {task(run)}"
-    way = run["eval.val_way"] if score == "val" and run["eval.val_way"] else run["way"]
-    return f"{data_name(row)}, {task(run | {'way': way})}, {batch_norm(run, score)}"
+def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> Iterator[Grid]:
+    """train-val less the method `unsplit` against the budget, wherever they differ in nothing else but their tuning."""
+    effects = [
+        effect
+        for same in group((row for row in rows if row.tasks), _around_the_split)
+        for first, second in itertools.product(same, same)
+        if (first.fixed["method.name"], second.fixed["method.name"]) == ("train-val", unsplit)
+        if first.has_split and not second.has_split and (effect := paired(first, second, score))
+    ]
+    for own in group(effects, lambda one: metric(one.first)):  # accuracies and losses cannot share an axis
+        lines = group(own, lambda one: [sorted(without(row.fixed, ("steps",)).items()) for row in one[:2]])
+        settings = [_line_settings(*line[0][:2], score, naming) for line in lines]
+        varied = [key for key in ("data", "task", "model", "eval.batch_norm") if key in differing_keys(settings)]
+        keys = varied + telling_keys([settings], varied)
+        first, model = own[0].first, settings[0]["model"]
+        texts = naming.distinct([tuple(phrases(one, keys) or [task_name(first.fixed)]) for one in settings])
+        cells, named = {}, {}
+        for text, line in zip(texts, lines, strict=True):
+            cells |= {(text, one.first.tasks): difference_cell(one) for one in line}
+            named |= {r: f"{naming(r.name[0])}, {text}, {r.tasks:,} tasks" for one in line for r in one[:2]}
+        is_ridge = all("ridge" in (row.fixed.get("inner.optimizer"),) for row in named)
+        facts = {"Data": naming(settings[0]["data"]), "Model": naming(model, *["ridge head"] * is_ridge)}
+        facts |= {"Task": settings[0]["task"], "Batch norm": batch_norm(first, score) * ("way" in first.fixed)}
+        labels = {"data": "Data", "task": "Task", "model": "Model", "eval.batch_norm": "Batch norm"}
+        facts = without(facts, tuple(labels[key] for key in varied))
+        sets = [*(one[:2] for one in own), *([one.first for one in line] for line in lines)]
+        differing = other_differences(sets, ["steps"])
+        differing += other_differences([[line[0].first for line in lines]], (*keys, *PROTOCOL, "steps", "train_shot"))
+        quantity = f"test {metric(first)}: {naming('train-val')} - {naming(unsplit)}"
+        yield Grid(quantity, cells, facts | caveats(named, differing), True, "training tasks", True)
 
 
-def _point(curve: Curve, keys: list[str], axis: Axis, trial: Trial) -> str:
-    return str(_name(curve, keys)) + (f" at {shown(axis.value(trial.settings))}" if axis.keys else "")
+def _around_the_split(row: Row) -> Keys:
+    """Two feature lengths are tuning, as two λ are. A fixed length against a free one is another network."""
+    free = (*OF_THE_SPLIT, "cg.", "eval.val_episodes", "eval.val_batches")
+    return without(row.fixed, free) | {"model.feature_length": bool(row.fixed["model.feature_length"])}
 
 
-def _name(curve: Curve, keys: list[str]) -> Name:
-    method, details = short_name(curve.settings, keys)
-    return Name(method, details + curve.held)
+def _line_settings(first: Row, second: Row, score: str, naming: Naming) -> Keys:
+    apart = [key for key in differing_keys([first.fixed, second.fixed]) if not key.startswith(OF_THE_SPLIT)]
+    own = {"data": naming.data_of(first), "task": task_name(first.fixed), "eval.batch_norm": batch_norm(first, score)}
+    against = {"against": f"against {' and '.join(phrases(second.fixed, apart))}"} if apart else {}
+    return without(described(first), ("steps", "tasks")) | own | against
 
 
 def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:
     """A curve for each set of rows that differ along this axis alone."""
-    for same in group(rows, lambda row: _others(row.fixed, axis)):
-        shared = _others(same[0].fixed, axis)
-        if axis.split == "val":  # of the trials that differ in this alone, the set that validation prefers
-            trials = [trial for row in same for trial in row.trials]
-            # A run stores numbers, so each setting that can follow λ may have been held, or left to follow.
-            varied = [key for key in differing_keys([trial.settings for trial in trials]) if key in DERIVED]
-            choices = (keys for count in range(len(varied) + 1) for keys in itertools.combinations(varied, count))
-            curves = [curve for following in choices for curve in _held_curves(shared, trials, axis, following)]
-        else:
-            curves = list(_curve(shared, [row.chosen for row in same], axis))
-        if curves:
-            yield max(curves, key=lambda curve: (curve.merit, len(curve.points)))
+    used = [row for row in rows if axis.keys[0] in row.chosen.settings and (row.has_split or "split" not in axis.keys)]
+    for same in group(used, lambda row: without(described(row), axis.keys)):
+        sets = _sets_over_lam(same) if axis.score == "val" else [([row.chosen for row in same], ())]
+        curves = []
+        for trials, held in sets:
+            points = {axis.value(trial.settings): cell for trial in trials if (cell := score_cell(trial, axis.score))}
+            curves.append(Curve(without(described(same[0]), axis.keys), dict(sorted(points.items())), trials, held))
+        if curves := [curve for curve in curves if len(curve.points) > 1]:
+            yield max(curves, key=lambda curve: curve.merit)
 
 
-def _held_curves(shared: Keys, trials: list[Trial], axis: Axis, following: tuple[str, ...]) -> Iterator[Curve]:
-    """One for each set of trials that agree in all else, where the keys `following` count as `auto` if they fit it."""
-
-    def held(trial: Trial) -> Keys:
-        run, length = trial.settings, trial.settings.get("model.feature_length")
-        automatic = inner_loop_for(run["lam"], length, run["train_way"]) if length and "train_way" in run else {}
-        return _others(run, axis) | {key: AUTO for key in following if run.get(key) == automatic.get(key, ...)}
-
-    candidates = group(trials, held)
-    varied = differing_keys([held(own[0]) for own in candidates])
-    for own in candidates:
-        yield from _curve(shared, own, axis, tuple(f"{key}={shown(held(own[0]).get(key))}" for key in varied))
+def _sets_over_lam(rows: list[Row]) -> Iterator[tuple[list[Trial], tuple[str, ...]]]:
+    """Trials that differ in λ alone. A run stores numbers, so a setting that can follow λ may have been held or not."""
+    trials = [trial for row in rows for trial in row.trials]
+    varied = [key for key in differing_keys([trial.settings for trial in trials]) if key in DERIVED]
+    for following in (keys for count in range(len(varied) + 1) for keys in itertools.combinations(varied, count)):
+        held = {trial: _beside_lam(trial.settings, following) for trial in trials}
+        for same in group(trials, held.get):
+            yield same, tuple(phrases(held[same[0]], differing_keys(list(held.values()))))
 
 
-def _curve(shared: Keys, trials: list[Trial], axis: Axis, held: tuple[str, ...] = ()) -> Iterator[Curve]:
-    """Yields it only if it has several points."""
-    points = {axis.value(trial.settings): cell for trial in trials if (cell := score_cell(trial, axis.split))}
-    if len(points) > 1:
-        yield Curve(shared, dict(sorted(points.items())), max(map(Trial.merit, trials)), trials, held)
-
-
-def _others(settings: Keys, axis: Axis) -> Keys:
-    return {key: value for key, value in settings.items() if key not in axis.keys}
+def _beside_lam(run: Keys, following: tuple[str, ...]) -> Keys:
+    length = run["model.feature_length"]
+    automatic = inner_loop_for(run["lam"], length, run["train_way"]) if length and "train_way" in run else {}
+    return without(run, ("lam",)) | {key: AUTO for key in following if run.get(key) == automatic.get(key, ...)}
 
 
 def _history(row: Row) -> Curve:
-    trial = row.chosen
     mean, ci95, unit = ("accuracy", "ci95", 100) if "way" in row.fixed else ("loss", "loss_ci95", 1)
-    seeds = [{entry["step"]: entry for entry in run.results["val_history"]} for run in trial.runs.values()]
-    points = {}
+    seeds = [{entry["step"]: entry for entry in run.results["val_history"]} for run in row.chosen.runs.values()]
+    points: dict[float | str, Cell] = {}
     for step in sorted(set(seeds[0]).intersection(*seeds)):
         values, own = unit * np.array([seed[step][mean] for seed in seeds]), seeds[0][step].get(ci95)
         spread = half_width(values) if len(seeds) > 1 else own and unit * own
-        points[step * row.fixed["meta_batch"]] = Cell(float(values.mean()), spread, len(seeds), trial.leaks("val"))
-    return Curve(row.fixed, points, trial.merit(), [trial])
-
-
-def _comparators(rows: list[Row], axis: Axis) -> list[Row]:
-    """The networks that saw no episode and, beside the split ratios, the methods without a split at the same budget."""
-    beside = [row for row in rows if row.fixed["steps"] and axis.keys == AXES["split_ratio"].keys]
-    whole = [
-        row for same in group(beside, conditions) if any(map(has_split, same)) for row in same if not has_split(row)
-    ]
-    return [row for row in rows if not row.fixed["steps"]] + whole
+        points[step * row.fixed["meta_batch"]] = Cell(float(values.mean()), spread, len(seeds), row.chosen.leaks("val"))
+    return Curve(described(row), points, [row.chosen])

@@ -1,166 +1,155 @@
-"""The wide tables, with every setting and interval, and their records for CSV."""
+"""The records for CSV, the wide tables that show them, and the notes."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from metasplit.analysis.caveats import LEAK, leak_sentences
-from metasplit.analysis.comparisons import Comparison
-from metasplit.analysis.evaluations import FurtherScore, further_scores
-from metasplit.analysis.grouping import PROTOCOL, Row, differing_keys
-from metasplit.analysis.labels import IN_THE_NAME, arm, batch_norm, labels, title
+from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
+from metasplit.analysis.grids import LEAK, leak_fact, listed, pooled_folders
+from metasplit.analysis.names import Naming, described, shown, task_name
 from metasplit.analysis.published import published
-from metasplit.analysis.scorings import TESTS, TRANSDUCTIVE, ScoreKey, Scoring
-from metasplit.analysis.studies import Group
-from metasplit.analysis.tables import Table, shown
+from metasplit.analysis.rows import PROTOCOL, Row, candidates, differing_keys, without
+from metasplit.analysis.runs import TESTS, Keys, ScoreKey, Scoring
+from metasplit.analysis.summaries import Column, batch_norm, protocol_facts, scorings
+from metasplit.analysis.tables import Table
+from metasplit.intervals import Estimate
 
-DIAGNOSTICS = {  # key: column and format
-    "stationarity": ("stationarity", ".2f"),
-    "distance_from_first_order": ("from first order", ".2f"),
-    "effective_rank": ("rank", ".2f"),
-    "backbone_moved": ("backbone moved", ".2g"),
-    "head_moved": ("head moved", ".2g"),
-}
-INTERVALS = "over episodes", "over seeds"
+DIAGNOSTICS = ("stationarity", "distance_from_first_order", "effective_rank", "backbone_moved", "head_moved")
 LEGEND = (
     "± are 95% Student-t intervals. Where a row had several trials, validation chose the one shown. A difference is "
     "paired by episode and seed. With two seeds or more, it gets a verdict when the interval shown excludes zero."
 )
+FILES = {
+    "report": "Scores in detail",
+    "differences": "Paired differences",
+    "evaluations": "Scores from evaluate",
+    "evaluation_differences": "Paired differences from evaluate",
+}
+NOT_PRINTED = ("method", "model", "possible_leaks", "val_ci95_episodes", "val_ci95_seeds", *Estimate._fields[1:])
+LISTED_CLASSES = 10
 
 
-def detailed_tables(group: Group) -> Iterator[Table]:
-    rows = group.rows
-    for name in TESTS:
-        if name == "test" or any(row.chosen.seeds(name) for row in rows):
-            yield _score_table(rows, name)
-        if comparisons := group.compared_on(name):
-            yield _difference_table(f"Paired differences: {title(rows, name)}", rows, comparisons)
-    if further := list(further_scores(rows)):
-        yield _further_table(rows, further)
-    if comparisons := _further_comparisons(group):
-        yield _difference_table(f"Paired differences from evaluate: the runs of {title(rows)}", rows, comparisons)
+def records(column: Column, naming: Naming) -> dict[str, list[Keys]]:
+    """By the name of their file."""
+    found: dict[str, list[Keys]] = {}
+    for file, record in _records(column, naming):
+        found.setdefault(file, []).append(record)
+    return found
 
 
-def score_records(group: Group) -> Iterator[dict[str, Any]]:
-    for row in group.rows:
-        trial = row.chosen
-        record = {"method": arm(row.fixed), "trials": len(row.trials), "seeds": len(trial.seeds("test") or trial.runs)}
+def _records(column: Column, naming: Naming) -> Iterator[tuple[str, Keys]]:
+    for row in column.rows:
+        trial, own = row.chosen, described(row)
+        label = {"name": naming(*row.name), "method": " ".join(filter(None, [own["method"], own.get("split")]))}
+        record = label | {
+            "model": own["model"],
+            "trials": len(row.trials),
+            "seeds": len(trial.seeds("test") or trial.runs),
+        }
         for name in ("val", *TESTS):
-            value = trial.estimate(name) or (None,) * 4
-            record |= dict(zip((name, f"{name}_ci95_episodes", f"{name}_ci95_seeds"), value[:3], strict=True))
-        figures = {"published": _published(row, "test"), "published_transductive": _published(row, TRANSDUCTIVE)}
-        yield record | _diagnostics(row) | figures | _leaks(trial.leaks("val")) | trial.settings
-
-
-def difference_records(group: Group) -> Iterator[dict[str, Any]]:
-    label = labels(group.rows)
-    for name in TESTS:
-        for one in group.compared_on(name):
+            record |= zip((name, f"{name}_ci95_episodes", f"{name}_ci95_seeds"), _figures(row, name), strict=True)
+        record |= _diagnostics(row) | {f"published{name[4:]}": published(trial, name) for name in TESTS}
+        yield "report", record | {"possible_leaks": "; ".join(trial.leaks("val"))} | trial.settings
+        for key in _evaluated(row):
+            record = label | _scoring(key) | {"seeds": len(trial.seeds(key))}
+            record |= zip(("score", "ci95_episodes", "ci95_seeds"), _figures(row, key), strict=True)
+            leaks = "; ".join(trial.leaks(key))
+            yield "evaluations", record | {"published": published(trial, key), "possible_leaks": leaks}
+    for one in column.comparisons:
+        record = {"first": naming(*one.first.name), "second": naming(*one.second.name), "seeds": one.seeds}
+        record |= {"mean": one.difference.mean, "ci95": one.difference.deciding} | one.difference._asdict()
+        record |= {"verdict": one.verdict, "possible_leaks": "; ".join(one.leaks)}
+        if isinstance(one.key, str):
             protocol = {key: one.first.fixed.get(key) for key in PROTOCOL}
-            protocol |= {"eval.batch_norm": batch_norm(one.first.fixed, name), "score": name}
-            yield protocol | _difference_record(one, label)
+            yield (
+                "differences",
+                protocol | {"eval.batch_norm": batch_norm(one.first, one.key), "score": one.key} | record,
+            )
+        elif one.key in _evaluated(one.first):
+            yield "evaluation_differences", _scoring(one.key) | record
 
 
-def further_records(group: Group) -> Iterator[dict[str, Any]]:
-    label = labels(group.rows)
-    for row, key, scoring in further_scores(group.rows):
-        record = {"method": label[row], **scoring.columns(), "seeds": len(row.chosen.seeds(key))}
-        record |= zip(("score", "ci95_episodes", "ci95_seeds"), row.chosen.estimate(key) or (), strict=False)
-        yield record | {"published": _published(row, key)} | _leaks(row.chosen.leaks(key))
+def wide_tables(column: Column, found: Mapping[str, list[Keys]], naming: Naming) -> Iterator[Table]:
+    """Its records, without the columns that are empty and the settings that are the same in all."""
+    row = column.rows[0]
+    varied = differing_keys([trial.settings for row in column.rows for trial in row.trials])
+    settings = [key for key in varied if key.startswith("method.args.") or not key.startswith("method.")]
+    hidden = {*PROTOCOL, *(key for row in column.rows for key in row.chosen.settings), *NOT_PRINTED} - set(settings)
+
+    def text(record: Keys, key: str) -> str:
+        value, style = record.get(key), ".3g" if key in DIAGNOSTICS else "z.2f" if "way" in row.fixed else "z.4g"
+        if key in settings or not isinstance(value, float):
+            return shown(value) if key in record and (key in settings or value not in (None, "")) else "-"
+        mark = LEAK * bool(record["possible_leaks"] and key in ("val", *TESTS, "score", "mean"))
+        return "± " * ("ci95" in key) + format(value, "+" * (key == "mean") + style) + mark
+
+    for file, lines in found.items():
+        facts = {"Trained on": naming(naming.data_of(row), task_name(row.fixed))}
+        facts |= {} if "evaluation" in file else without(protocol_facts(row, "test", naming), ("Data",))
+        facts |= leak_fact(reason for line in lines for reason in line["possible_leaks"].split("; ") if reason)
+        keys = dict.fromkeys(key for line in lines for key in line if key not in hidden)
+        header = [key for key in keys if any(text(line, key) != "-" for line in lines)]
+        yield Table(listed(FILES[file], facts), header, [[text(line, key) for key in header] for line in lines])
 
 
-def further_difference_records(group: Group) -> Iterator[dict[str, Any]]:
-    label = labels(group.rows)
-    for one in _further_comparisons(group):
-        yield _columns(one.key) | _difference_record(one, label)
-
-
-def _difference_record(one: Comparison, label: dict[Row, str]) -> dict[str, Any]:
-    names = {"first": label[one.first], "second": label[one.second], "seeds": one.seeds}
-    figures = {"mean": one.difference.mean, "ci95": one.difference.deciding} | one.difference._asdict()
-    return names | figures | {"verdict": one.verdict} | _leaks(one.leaks)
-
-
-def _score_table(rows: list[Row], name: str) -> Table:
-    """Validation and the diagnostics go with the run's own batch norm."""
-    keys = [key for key in differing_keys([t.settings for row in rows for t in row.trials]) if key not in IN_THE_NAME]
-    is_own, lines = name == "test", []
+def notes(column: Column, methods: set[str], naming: Naming) -> Iterator[tuple[str, str]]:
+    """The kind of each, and its text. `methods` are those that any column of the study has trained."""
+    rows = column.rows
+    trained, tested = [row for row in rows if row.tasks], [row for row in rows if row.chosen.seeds("test")]
+    yield from (("missing", method) for method in sorted(methods - {row.fixed["method.name"] for row in trained}))
+    seeds = {seed for row in trained for seed in row.chosen.runs}
+    compared = {row for one in column.comparisons if one.key == "test" for row in one[:2]}
     for row in rows:
-        trial, diagnostics = row.chosen, _diagnostics(row)
-        line = {"method": arm(row.fixed), **{key: shown(trial.settings.get(key, "-")) for key in keys}}
-        line |= {"trials": str(len(row.trials)), "seeds": str(len(trial.seeds(name) or trial.runs))}
-        if is_own:
-            line["val"] = _cells(row, "val")[0]
-        line |= zip(("test", *INTERVALS), _cells(row, name), strict=True)
-        for key, (column, style) in DIAGNOSTICS.items() if is_own else ():
-            line[column] = "-" if diagnostics[key] is None else format(diagnostics[key], style)
-        lines.append(line | {"published": _published(row, name) or "-"})
-    return _table(title(rows, name), lines, (reason for row in rows for reason in row.chosen.leaks("val")))
+        name, others = naming(*row.name), [trial for trial in row.trials if trial is not row.chosen]
+        if row.tasks and (absent := seeds - set(row.chosen.runs)):
+            yield "missing", f"seed={_numbers(absent)} of {name}"
+        if len({frozenset(trial.runs) for trial in row.trials}) > 1:
+            enough, shared = candidates(row.trials)
+            on = f"seed={_numbers(shared)}" if shared else "seeds that they do not share"
+            yield "uneven seeds", f"{name}: {len(enough)} of {len(row.trials)} trials had enough seeds, and met on {on}"
+        if folders := pooled_folders(row):
+            yield "pooled", f"{name} has trials from {', '.join(folders)}. studies=true reports subfolders apart"
+        if row not in tested and any(trial.seeds("test") for trial in others):
+            yield "not scored", f"{name}: validation chose a trial without a test score. Train it with eval.test=true"
+        if hidden := sum(len(run.evaluations) for trial in others for run in trial.runs.values()):
+            yield "not shown", f"{name}: {hidden} scores from evaluate are of trials that were not chosen. See `by`"
+        if len(tested) > 1 and row in tested and row not in compared:
+            yield "not compared", f"{name}: no row matches its seeds, budget and settings. See `reference`"
+        if len({run.results["precision"] for run in row.chosen.runs.values()}) > 1:
+            yield "warning", f"the seeds of {name} ran in different precisions"
+        for trial in row.trials:
+            yield from (("duplicate", f"{run.path} repeats another run, and is left out") for run in trial.duplicates)
+    if any(len(peers) > ALL_PAIRS_UP_TO for peers in peer_groups(rows)):
+        yield "many rows", f"without a `reference`, over {ALL_PAIRS_UP_TO} meet only their best on validation"
+    runs = [run for row in rows for trial in row.trials for run in trial.runs.values()]
+    if bare := sum(run.scores["val"].episodes is None for run in runs):
+        yield "no episodes.json", f"{bare} runs are paired by seed alone"
+    for run in runs:
+        yield from (("warning", f"{run.path.name}: {warning}") for warning in run.results["warnings"])
+        for record in (run.results, *run.evaluations.values()):
+            for split, names in filter(lambda item: item[1], (record.get("left_out_classes") or {}).items()):
+                some = ", ".join(names[:LISTED_CLASSES]) + ", ..." * (len(names) > LISTED_CLASSES)
+                yield "left out", f"{run.path.name}: the weights had seen {len(names)} {split} classes ({some})"
 
 
-def _difference_table(caption: str, rows: list[Row], comparisons: list[Comparison]) -> Table:
-    label, lines = labels(rows), []
-    for one in comparisons:
-        difference, style = one.difference, _style(one.first)
-        over = "episodes" if one.seeds == 1 else "seeds" if difference.over_both is None else "both seeds and episodes"
-        spread = "" if difference.deciding is None else f" ± {difference.deciding:{style}}"
-        line = {"first": label[one.first], "second": label[one.second], **_shown_columns(one.key)}
-        line |= {"seeds": str(one.seeds), "interval": f"over {over}" if spread else "-"}
-        line["first - second"] = f"{difference.mean:+z{style}}{spread}" + LEAK * bool(one.leaks)
-        lines.append(line | {"verdict": one.verdict})
-    return _table(caption, lines, (reason for one in comparisons for reason in one.leaks))
+def _evaluated(row: Row) -> list[Scoring]:
+    return [key for key in scorings(row) if any(key in run.evaluations for run in row.chosen.runs.values())]
 
 
-def _further_table(rows: list[Row], scores: list[FurtherScore]) -> Table:
-    label = labels(rows)
-    lines = [
-        {"method": label[row], **_shown_columns(key), "seeds": str(len(row.chosen.seeds(key)))}
-        | dict(zip(("score", *INTERVALS), _cells(row, key), strict=True))
-        | {"published": _published(row, key) or "-"}
-        for row, key, _ in scores
-    ]
-    leaks = (reason for row, key, _ in scores for reason in row.chosen.leaks(key))
-    return _table(f"Scores from evaluate: the runs of {title(rows)}", lines, leaks)
+def _scoring(key: Scoring) -> Keys:
+    changes = " ".join(f"{name}={shown(value)}" for name, value in key.changes)
+    return {name: value for name, value in key._asdict().items() if name != "fingerprint"} | {"changes": changes}
 
 
-def _table(caption: str, lines: list[dict[str, str]], leaks: Iterable[str]) -> Table:
-    return Table(". ".join([caption, *leak_sentences(leaks)]), list(lines[0]), [list(line.values()) for line in lines])
-
-
-def _further_comparisons(group: Group) -> list[Comparison]:
-    return [one for one in group.comparisons if isinstance(one.key, Scoring)]
-
-
-def _columns(key: ScoreKey) -> dict[str, Any]:
-    return key.columns() if isinstance(key, Scoring) else {}
-
-
-def _shown_columns(key: ScoreKey) -> dict[str, str]:
-    return {name.replace("_", " "): shown(value or "-") for name, value in _columns(key).items()}
-
-
-def _cells(row: Row, key: ScoreKey) -> list[str]:
+def _figures(row: Row, key: ScoreKey) -> tuple[Any, ...]:
     """The mean, and its intervals over episodes and over seeds."""
-    value, style = row.chosen.estimate(key), _style(row)
-    if value is None:
-        return ["not scored", "", ""]
-    mean = f"{value.mean:z{style}}" + LEAK * bool(row.chosen.leaks(key))
-    return [mean, *("-" if x is None else f"± {x:{style}}" for x in value[1:3])]
-
-
-def _style(row: Row) -> str:
-    return ".2f" if "way" in row.fixed else ".4g"
-
-
-def _published(row: Row, key: ScoreKey) -> str:
-    is_missing = key == TRANSDUCTIVE and not row.chosen.seeds(key)
-    return "" if is_missing else published(row.chosen.results, key)
-
-
-def _leaks(reasons: Iterable[str]) -> dict[str, str]:
-    return {"possible_leaks": "; ".join(reasons)}
+    return (row.chosen.estimate(key) or (None,) * 3)[:3]
 
 
 def _diagnostics(row: Row) -> dict[str, float | None]:
     by_seed = {key: [run.results["diagnostics"].get(key) for run in row.chosen.runs.values()] for key in DIAGNOSTICS}
     return {key: None if None in values else statistics.fmean(values) for key, values in by_seed.items()}
+
+
+def _numbers(seeds: Any) -> str:
+    return ",".join(map(str, sorted(seeds)))

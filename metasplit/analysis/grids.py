@@ -1,14 +1,18 @@
-"""One figure and one interval in each cell: what a compact table prints, and a plot draws."""
+"""One figure and one interval in each cell: what a compact table prints, and what a plot draws."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from metasplit.analysis.caveats import LEAK, kept_sentences, leak_sentences
 from metasplit.analysis.comparisons import Comparison
-from metasplit.analysis.grouping import Trial
-from metasplit.analysis.scorings import ScoreKey
+from metasplit.analysis.names import word
+from metasplit.analysis.rows import Row, Trial
+from metasplit.analysis.runs import ScoreKey
 from metasplit.analysis.tables import Table
+
+LEAK = "‡"
+LEVEL = ""
+"""The column of a plot's horizontal line, which its curves are to be compared with."""
 
 
 class Cell(NamedTuple):
@@ -35,51 +39,96 @@ def difference_cell(one: Comparison) -> Cell:
 class Grid:
     quantity: str
     """Such as "test accuracy (%)"."""
-    subject: str
-    corner: str
-    cells: dict[tuple[str, str], Cell]
-    """By row and column. The rows are in the order of their first cells."""
-    columns: list[str]
-    remarks: str = ""
-    kept: tuple[str, ...] = ()
-    """The names of the runs that were scored with the weights from before their first episode."""
+    cells: dict[tuple[str, Any], Cell]
+    """By row and column, each in the order of its first cell."""
+    facts: dict[str, str]
+    """What the caption lists. A table is often read without the rest of the report."""
     is_difference: bool = False
+    axis: str = ""
+    """If the columns are numbers, what they are. The plot then has a line for each row."""
+    is_log: bool = False
 
     @property
     def rows(self) -> list[str]:
         return list(dict.fromkeys(row for row, _ in self.cells))
 
+    @property
+    def columns(self) -> list[Any]:
+        found = list(dict.fromkeys(column for _, column in self.cells if column != LEVEL))
+        return sorted(found) if self.axis else found
+
+    def caption(self) -> dict[str, str]:
+        seeds = sorted({cell.seeds for cell in self.cells.values()})
+        several, interval = [count for count in seeds if count > 1], "95% over episodes, from one seed"
+        if several:
+            both = {cell.is_over_both for cell in self.cells.values() if cell.seeds > 1}
+            interval = f"95% over {several[0]}{f' to {several[-1]}' * (len(several) > 1)} seeds"
+            interval += " and episodes together" * (True in both) + ", where episodes were kept" * (len(both) > 1)
+            interval += ", or over episodes with one seed" * (1 in seeds)
+        leaks = leak_fact(reason for cell in self.cells.values() for reason in cell.leaks)
+        return {label: text for label, text in (self.facts | {"Interval": interval} | leaks).items() if text}
+
     def table(self) -> Table:
-        seeds = {cell.seeds for cell in self.cells.values()}
-        style = "+" * self.is_difference + ("z.2f" if "%" in self.quantity else "z.4g")
+        most, style = max(cell.seeds for cell in self.cells.values()), "z.2f" if "%" in self.quantity else "z.4g"
 
         def text(cell: Cell | None) -> str:
             if cell is None:
                 return ""
-            spread = "" if cell.spread is None else f" ± {cell.spread:{style.lstrip('+').replace('4', '2')}}"
-            fewer = "" if cell.seeds == max(seeds) else "*" if cell.seeds == 1 else f" ({cell.seeds})"
-            return f"{cell.mean:{style}}{spread}" + "†" * cell.is_clear + LEAK * bool(cell.leaks) + fewer
+            spread = "" if cell.spread is None else f" ± {cell.spread:{style.replace('4', '2')}}"
+            marks = "†" * cell.is_clear + LEAK * bool(cell.leaks) + f" ({cell.seeds})" * (cell.seeds < most)
+            return f"{cell.mean:{'+' * self.is_difference}{style}}{spread}{marks}"
 
-        sentences = [
-            f"{self.quantity[0].upper()}{self.quantity[1:]}: {self.subject}.",
-            f"Mean ± {intervals(self.cells.values(), '* has')}.",
-            f"Brackets give the seeds of a cell with fewer than {max(seeds)}." * (len(seeds - {1}) > 1),
-            "† excludes zero." * any(cell.is_clear for cell in self.cells.values()),
-            "One seed gets no verdict." * (self.is_difference and 1 in seeds),
-            self.remarks,
-            *kept_sentences(self.kept),
-            *leak_sentences(reason for cell in self.cells.values() for reason in cell.leaks),
-        ]
-        lines = [[row, *(text(self.cells.get((row, column))) for column in self.columns)] for row in self.rows]
-        return Table(" ".join(filter(None, sentences)), [self.corner, *self.columns], lines)
+        marks = {
+            "†": "the interval excludes zero" * any(cell.is_clear for cell in self.cells.values()),
+            "In brackets": "the number of seeds" * any(cell.seeds < most for cell in self.cells.values()),
+        }
+        rows, columns, corner = self.rows, self.columns, "difference" if self.is_difference else "method"
+        body = [[text(self.cells.get((row, column))) for column in columns] for row in rows]
+        if self.axis:  # there are usually more values than lines
+            rows, columns, corner = [f"{x:,.10g}" for x in columns], rows, self.axis
+            body = [list(line) for line in zip(*body, strict=True)]
+        lines = [[row, *cells] for row, cells in zip(rows, body, strict=True)]
+        return Table(listed(self.quantity, self.caption() | marks), [corner, *columns], lines)
 
 
-def intervals(cells: Collection[Cell], single: str) -> str:
-    """What the spreads are. `single` says how those of one seed are marked."""
-    counts = {cell.seeds for cell in cells}
-    if not (several := sorted(counts - {1})):
-        return "95% interval over episodes, from one seed"
-    seeds = f"{several[0]} to {several[-1]}" if len(several) > 1 else several[0]
-    both = {cell.is_over_both for cell in cells if cell.seeds > 1}
-    episodes = " and episodes together" * (True in both) + ", where the runs kept their episodes" * (len(both) > 1)
-    return f"95% interval over {seeds} seeds{episodes}" + f"; {single} one seed, over episodes" * (1 in counts)
+def listed(subject: str, facts: Mapping[str, str]) -> str:
+    items = (f"{label}: {text}." for label, text in facts.items() if text)
+    return " ".join([f"{subject[0].upper()}{subject[1:]}.", *items])
+
+
+def leak_fact(reasons: Iterable[str]) -> dict[str, str]:
+    return {f"{LEAK} The weights may have seen the scored classes": "; ".join(dict.fromkeys(reasons))}
+
+
+def caveats(rows: Mapping[Row, str], differing: Iterable[str]) -> dict[str, str]:
+    """What short names must not hide, since unequal runs would pass for a matched comparison."""
+    counts = {name: len(row.trials) for row, name in rows.items() if row.tasks or len(row.trials) > 1}
+    trials = "; ".join(f"{count} for {name}" for name, count in counts.items() if count > 1)
+    if trials and len(set(counts.values())) == 1:
+        trials = f"{max(counts.values())} for each row"
+    return {
+        "Also differing": ", ".join(dict.fromkeys(map(word, differing))),
+        "Trials that validation chose among": trials + "; 1 for the rest" * bool(trials and 1 in counts.values()),
+        "Trials pooled from several folders": "; ".join(name for row, name in rows.items() if pooled_folders(row)),
+        "Code not compared between releases": "; ".join(name for row, name in rows.items() if _spans_releases(row)),
+    } | kept_the_start((name, row.chosen) for row, name in rows.items())
+
+
+def kept_the_start(trials: Iterable[tuple[str, Trial]]) -> dict[str, str]:
+    found = [
+        f"{name} ({kept} of {len(trial.runs)} seeds)"
+        for name, trial in trials
+        if trial.settings["steps"] and (kept := sum(run.results["best_step"] == 0 for run in trial.runs.values()))
+    ]
+    return {"Validation kept the weights from before the first episode": "; ".join(dict.fromkeys(found))}
+
+
+def pooled_folders(row: Row) -> list[str]:
+    """Where its trials lie, if that is more than one folder."""
+    folders = sorted({str(run.path.parent) for trial in row.trials for run in trial.runs.values()})
+    return folders if len(row.trials) > 1 < len(folders) else []
+
+
+def _spans_releases(row: Row) -> bool:
+    runs = [run for trial in row.trials for run in trial.runs.values()]
+    return any(len({run.results["identity"].get(key) for run in runs}) > 1 for key in ("model.source", "method.source"))

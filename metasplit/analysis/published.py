@@ -1,8 +1,8 @@
 """Published test accuracies of Conv-4. A transductive batch of theirs has one query of each class."""
 
-from typing import Any
-
-from metasplit.analysis.scorings import TRANSDUCTIVE, ScoreKey, Scoring
+from metasplit.analysis.names import word
+from metasplit.analysis.rows import Trial
+from metasplit.analysis.runs import TRANSDUCTIVE, Keys, ScoreKey, Scoring
 
 # (data, way, shot): Bai et al. 2021, Table 1. Its tieredImageNet train-train row is from Zhou et al. 2019, Table 2.
 TRAIN_TRAIN = {
@@ -42,32 +42,29 @@ INDUCTIVE_TRAIN_TRAIN = {
     ("tiered-imagenet", 10, 5): "51.84",
 }
 OURS = "data.augment", "model.feature_length"
+NOT_THEIRS = "encoder.name", "init_from", "pretrain.epochs", "train_tasks", "model.feature_blur", "model.prior_images"
 
 
-def published(results: dict[str, Any], key: ScoreKey) -> str:
-    """The figure for a run's method and the task and batch norm of this score, or "" if its protocol is not a paper's.
-
-    It names what `recipe=paper` adds to their network and data, where the run has that.
-    """
-    run = results["identity"] | {"eval.batch_norm": "transductive" if key == TRANSDUCTIVE else results["batch_norm"]}
+def published(trial: Trial, key: ScoreKey) -> str:
+    """The figure for this method, task and batch norm, with what the run adds. It is "" off the papers' protocol."""
+    run = trial.settings | ({"eval.batch_norm": "transductive"} if key == TRANSDUCTIVE else {})
+    if key == TRANSDUCTIVE and not trial.seeds(key):
+        return ""
     if isinstance(key, Scoring):
-        departs = any(not change.startswith("eval.test_queries=") for change in key.changes.split())
-        if departs or (key.data, key.split) != (run["data.name"], "test"):
+        if dict(key.changes).keys() - {"eval.test_queries"} or (key.data, key.split) != (run["data.name"], "test"):
             return ""
         run |= {"way": key.way, "shot": key.shot, "eval.batch_norm": key.batch_norm}
-    figure = _figure(run) if results["data_details"].get("standard") else ""
-    added = " and ".join(name for name in OURS if run.get(name))
+    figure = _figure(run) if trial.first.results["data_details"].get("standard") else ""
+    added = " and ".join(word(name) for name in OURS if run.get(name))
     remarks = ["Zhou et al."] * (run["eval.batch_norm"] == "inductive") + [f"ours adds {added}"] * bool(added)
     return f"{figure} ({'; '.join(remarks)})" if figure and remarks else figure
 
 
-def _figure(run: dict[str, Any]) -> str:
-    if (run["eval.queries"], run["model.name"], run.get("model.filters")) != (1, "conv4", 32) or not run["steps"]:
+def _figure(run: Keys) -> str:
+    theirs = {"eval.queries": 1, "train_queries": 1, "model.name": "conv4", "model.filters": 32}
+    if not theirs.items() <= run.items() or any(map(run.get, NOT_THEIRS)):
         return ""
-    if run["train_tasks"] or run["init_from"] or run.get("pretrain.epochs"):
-        return ""
-    not_theirs = run["train_queries"] != 1 or run["model.feature_blur"] or run["model.prior_images"]
-    if run["inner.optimizer"] == "ridge" or not_theirs:
+    if not run["steps"] or run.get("inner.optimizer") == "ridge":
         return ""
     task = run["data.name"], run["way"], run["shot"]
     method = run["method.name"], run["method.rule"], run["method.split"], run["method.adapt"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from metasplit.analysis.grouping import TUNABLE
+from metasplit.analysis.rows import TUNABLE
 from metasplit.config.composition import choices_of, departures
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings

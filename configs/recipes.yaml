@@ -13,6 +13,7 @@ short:
     method: &penalised [train-train, train-val, train-train-implicit, cross-val]
     set: &matched
       # Without a fixed feature length λ has no meaning, and full-batch train-train gets worse as it trains.
+      # train-val is the more fragile: at 20 ways a length of 100 left it far from a minimum, and 4 to 7 points worse.
       # Long features under a large λ let the head move and hold the backbone back, so that a few steps converge.
       model: {feature_length: 300.0}
       lam: 500.0
@@ -87,7 +88,8 @@ short:
 
 # Bai et al.'s network and protocol, from scratch. Theirs: Conv-4 with 32 filters, shot + 1 images of each class, the
 # even split, a higher training way, full-batch inner steps on all weights, and transductive batch norm. They give no
-# other value, so all that is set here is ours, from equally many trials of each method on CIFAR-FS's validation classes.
+# other value, so all that is set here is ours, from equally many trials of each method on CIFAR-FS's validation classes
+# (results/tuning/paper). λ = 250 scored the same for train-val, with twice the stationarity. One shot needed no others.
 paper:
   - data: *images
     set:
@@ -114,6 +116,8 @@ paper:
   - *solved_heads
 
 # The best accuracy for the time: pre-training, then a few gentle episodes, which are kept only if validation gains.
+# Tuned on CIFAR-FS's validation classes: shifts beat crops, 52 epochs were no better than 30, and episodes at a higher
+# rate lost 3 points or more.
 fast:
   - data: *images
     set:
@@ -122,11 +126,12 @@ fast:
       pretrain: {epochs: 100, most_images: 1152000, batch: 128, optimizer: muon, cosine_scale: 10.0}
       steps: 100
       outer: {lr: 0.0003}
-  # Omniglot gains nothing from the prior.
+  # The prior adds 3 to 5 points to inductive validation at 1 shot on photographs, and nothing on Omniglot. More than 10
+  # images cost the transductive score about what they give the inductive one. tieredImageNet and folders are unmeasured.
   - data: [mini-imagenet, tiered-imagenet, cifar-fs, folder]
     set:
       model: {prior_images: 10}
-  # Their last maps are 5×5. CIFAR-FS's are 2×2, and gain nothing.
+  # Their last maps are 5×5, and miniImageNet gains up to 3 points at 1 shot. CIFAR-FS's are 2×2, and gain little or none.
   - data: [mini-imagenet, tiered-imagenet, folder]
     set:
       model: {feature_blur: true}

@@ -1,5 +1,5 @@
 # @package _global_
-# For experiment=ridge. The best trial on the validation classes of CIFAR-FS; docs/results.md lists them all.
+# For experiment=ridge. The best of the trials in results/tuning/ridge, on the validation classes of CIFAR-FS.
 defaults:
   - override /method: train-train
 

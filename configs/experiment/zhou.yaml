@@ -16,6 +16,7 @@ steps: 100000
 meta_batch: 5
 lam: 0.0001  # ours: their code ignores their paper's λ, and applies 1e-5 to 4e-3, by the size of each tensor
 inner:
+  # With plain adam, which starts afresh in each task, validation stalls near 51% and the head's weights drift.
   optimizer: adam-carried  # a step's tasks start from one moment here, where theirs passes from each to the next
   lr: 0.001
   steps: 8
@@ -29,6 +30,6 @@ outer:
 eval:
   batch_norm: transductive  # the protocol of the figures in docs/results.md
   test_queries: 1
-  inner_steps: 50  # on the whole support; theirs are on minibatches
+  inner_steps: 50  # on the whole support; theirs are on minibatches. 15 steps or other rates scored the same
   every: 5000  # ours
 checkpoint_every: 1000

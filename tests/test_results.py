@@ -1,348 +1,290 @@
-"""The docs' tables are those of the runs in results/. A failure prints the lines that belong there."""
+"""The tables of docs/results.md are those of the runs in results/. A failure prints the table that belongs there."""
 
 import functools
-import json
+import itertools
 import re
+import shlex
+import shutil
 
-import numpy as np
 import pytest
 from PIL import Image
 
 import metasplit
-from metasplit.analysis.published import TRAIN_TRAIN, TRAIN_VAL
+from metasplit.analysis.comparisons import paired
+from metasplit.analysis.grids import difference_cell, score_cell
+from metasplit.analysis.published import INDUCTIVE_TRAIN_TRAIN, TRAIN_TRAIN, TRAIN_VAL
+from metasplit.analysis.rows import rows_by_protocol
+from metasplit.analysis.runs import TRANSDUCTIVE, collect
 from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
 from metasplit.config.identity import identity_of
-from metasplit.intervals import half_width
-from metasplit.runs.shipped import SHIPPED
 from tests.composing import settings_of
 from tests.helpers import ONE_QUERY, REPOSITORY
 
 RESULTS = REPOSITORY / "results"
-DATA = {"mini-imagenet": "miniImageNet", "cifar-fs": "CIFAR-FS", "omniglot": "Omniglot"}
-ARMS = "train-val", "train-train", "train-train-implicit"
-MODES = "transductive", "inductive"
-FROM_SCRATCH = {"paper": "recipe=paper method={}", "zhou": "experiment=zhou"}
-STUDIES = {
-    "ridge": ("scores1", "differences1"),
-    "ridge-long": ("scores1", "differences1"),
-    "ridge-mini": ("scores1", "differences1"),
-    "ridge-pretrained": ("scores1", "split_effect"),
-    "ridge-splits": ("scores1", "differences1"),
-    "ridge-few-tasks": ("scores1", "split_effect"),
-    "paper-cifar": ("scores1", "differences1"),
-}
+MINI, TIERED = "mini-imagenet", "tiered-imagenet"
+DATA = {MINI: "miniImageNet", TIERED: "tieredImageNet", "cifar-fs": "CIFAR-FS"}
+WHOLE, IMPLICIT, SPLIT = METHODS = "train-train", "train-train-implicit", "train-val"
+MODES = {"transductive": TRANSDUCTIVE, "inductive": "test"}
+PREPRINT = {"protonet": {1: "55.5", 5: "72.0"}, "r2d2": {1: "60.0", 5: "76.1"}}  # Bertinetto et al. 2018, on CIFAR-FS
+FIGURE = re.compile(r"(?<![\w.])(?:\+|([−-]))?(\d+\.\d+)(?: ± (\d+\.\d+))?")
 
 
-def read(pattern):
-    return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob(pattern))]
-
-
-def identity_on_the_data_of(run, settings):
-    return identity_of(settings, algorithm_of(settings), run["data_fingerprint"], None).entries
-
-
-def figure(scores):
-    return f"{100 * scores['accuracy']:.1f} ± {100 * scores['ci95']:.1f}"
-
-
-def row(*cells):
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def scorings(folders):
-    """Of the kept runs that match: each one's own test, and those made later."""
-    return read(f"{folders}/results.json") + read(f"{folders}/evaluations/test-*.json")
-
-
-def both_figures(found, *keys):
-    """For each value of the keys, in order, its figures in the order of MODES."""
-    assert {one["test"]["episodes"] for one in found} == {2000}
-    cells = {}
-    for one in found:
-        known = cells.setdefault(tuple(one[key] for key in keys), {})
-        assert known.setdefault(one["batch_norm"], figure(one["test"])) == figure(one["test"])
-    return [(key, [known[mode] for mode in MODES]) for key, known in sorted(cells.items())]
-
-
-def headline_rows():
-    card = json.loads((SHIPPED / "mini-fast/card.json").read_text(encoding="utf-8"))
-    assert card["identity"] in [run["identity"] for run in read("fast/*/results.json")]
-    found = both_figures(card["evaluations"] + scorings("fast/*"), "data", "way", "shot")
-    return [row(DATA[data], f"{way}-way {shot}-shot", *figures) for (data, way, shot), figures in found]
-
-
-def cost_rows():
-    return [
-        row(DATA[run["data"]], f"{run['images_seen']:,}", round(run["seconds"] / 60), figure(run["val"]))
-        for run in read("fast/*/results.json")
-    ]
-
-
-def fast_trial_rows():
-    rows = []
-    for run in read("fast-tuning/*/results.json"):
-        used = run["identity"]
-        episodes = f"{run['tasks']} {used['train_way']}-way, `{run['method']}`", f"{used['outer.lr']:g}"
-        cells = *(episodes if run["steps"] else ("none", "")), f"{run['lam']:g}", figure(run["val_history"][-1])
-        epochs = round(used["pretrain.most_images"] / run["data_details"]["images"]["train"])
-        rows.append(row(f"`{used['pretrain.augment']}`", epochs, *cells))
-    return rows
-
-
-def prior_rows():
-    cells = {}
-    for run in read("fast-statistics/*/results.json"):
-        used = run["identity"]
-        key = run["data"], used.get("model.feature_blur", False), used.get("model.prior_images", 0)
-        cells.setdefault(key, {})[run["shot"], run["batch_norm"]] = f"{100 * run['val']['accuracy']:.1f}"
-    return [
-        row(DATA[data], str(blur).lower(), images, *(found[shot, mode] for shot in (1, 5) for mode in MODES))
-        for (data, blur, images), found in sorted(cells.items())
-    ]
-
-
-def from_scratch():
-    """The study, the method and its two figures."""
-    rows = []
-    for study in FROM_SCRATCH:
-        found = scorings(f"{study}/*")
-        methods = both_figures(found, "method")
-        assert len(found) == len(MODES) * len(methods)  # none was scored twice
-        rows += [(study, method, figures) for (method,), figures in methods]
-    return rows
-
-
-def paper_rows():
-    return [row(f"`{method}`", *figures) for _, method, figures in from_scratch()]
-
-
-def readme_paper_rows():
-    return [
-        row(f"miniImageNet, `{FROM_SCRATCH[study].format(method)}`", "5-way 5-shot", *figures)
-        for study, method, figures in from_scratch()
-    ]
-
-
-def paper_curve_rows():
-    return [
-        row(
-            f"`{run['method']}`",
-            *(f"{100 * scores['accuracy']:.1f}" for scores in run["val_history"]),
-            f"{run['diagnostics']['stationarity']:.2f}",
-            f"{run['images_seen']:,}",
-            round(run["seconds"] / 60),
-        )
-        for study in FROM_SCRATCH
-        for run in read(f"{study}/*/results.json")
-    ]
-
-
-def zhou_adaptation_rows():
-    keys = "eval.batch_norm", "eval.inner_steps", "inner.lr"
-    found = read("zhou/*/evaluations/val-*.json")
-    return sorted(row(*(one["protocol"][key] for key in keys), figure(one["val"])) for one in found)
-
-
-def paper_idea_rows():
-    keys = "steps", "lam", "inner.optimizer", "train_shot", "meta_batch", "outer.lr"
-    recipe, rows = compose({"data": "mini-imagenet", "recipe": "paper"}), []
-    for run in read("paper-ideas/*/results.json"):
-        used, usual = run["identity"], identity_on_the_data_of(run, recipe)
-        words = ["init_from=RUN_DIR"] if used["init_from"] else []
-        words += [f"{key}={used[key]}".removesuffix(".0") for key in keys if used.get(key, usual[key]) != usual[key]]
-        rows.append(row(f"`{' '.join(words)}`", figure(run["val"])))
-    return rows
-
-
-def paper_trial_rows():
-    keys = "train_way", "model.feature_length", "lam", "inner.lr", "inner.steps", "cg.damping", "outer.lr"
-    runs = read("paper-tuning/*/results.json")
-    assert 2 * sum(run["method"] == "train-val" for run in runs) == len(runs)
-    return [
-        row(
-            f"`{run['method']}`",
-            *(f"{run['identity'][key]:g}" if key in run["identity"] else "" for key in keys),
-            f"{100 * run['val']['accuracy']:.1f}",
-            f"{run['diagnostics']['stationarity']:.2f}",
-        )
-        for run in sorted(runs, key=lambda run: (run["method"], run["val"]["accuracy"]))
-    ]
-
-
-def short_rows():
-    def place(run):
-        return run["identity"]["train_way"], -run["shot"], run["method"], run["n1"], run["lam"], changes(run)
-
-    def changes(run):
-        used, usual = run["identity"], identity_on_the_data_of(run, compose({"data": "cifar-fs", "recipe": "short"}))
-        words = [f"{key}={used[key]}" for key in ("steps", "meta_batch", "outer.lr") if used[key] != usual[key]]
-        return f"`{' '.join(words)}`" * bool(words)
-
-    def diagnostic(run, name, form):
-        return "" if run["diagnostics"][name] is None else format(run["diagnostics"][name], form)
-
-    return [
-        row(
-            f"{run['way']}-way {run['shot']}-shot",
-            f"`{run['method']}`" + f" {run['n1']}/{run['n2']}" * (run["method"] == "train-val"),
-            *(f"{run['lam']:g}", changes(run), run["identity"]["inner.steps"]),
-            *(figure(run["val"]), run["val"]["episodes"]),
-            *(diagnostic(run, name, ".2f") for name in ("stationarity", "solver_residual")),
-            *(diagnostic(run, name, ".1e") for name in ("backbone_moved", "head_moved")),
-        )
-        for run in sorted(read("short/*/results.json"), key=place)
-    ]
-
-
-def test_the_short_runs_have_todays_inner_loop_and_it_converges():
-    runs = read("short/*/results.json")
-    assert runs
-    for run in runs:
-        named = {key: run[key] for key in ("data", "method", "way", "shot", "lam")}
-        today = identity_on_the_data_of(run, compose(named | {"recipe": "short"}))
-        assert all(value == today[key] for key, value in run["identity"].items() if key.startswith(("inner.", "cg.")))
-        assert run["diagnostics"]["stationarity"] <= 0.15 and (run["diagnostics"]["solver_residual"] or 0) <= 0.3
+def page():
+    return (REPOSITORY / "docs/results.md").read_text(encoding="utf-8")
 
 
 @functools.cache
-def study_rows():
-    """The scores and the paired differences, as the report prints them."""
-    grids = {study: metasplit.report(RESULTS / study).grids for study in STUDIES}
-    return [line for study, names in STUDIES.items() for name in names for line in markdown_rows(grids[study][name])]
+def rows_in(folder):
+    runs, problems = collect(RESULTS / folder) if (RESULTS / folder).exists() else ([], [])
+    assert not problems
+    return [row for rows in rows_by_protocol(runs) for row in rows]
 
 
-def lam_rows():
-    return markdown_rows(metasplit.report(RESULTS / "ridge-lam").grids["table1_lam"])
+def runs_in(folder):
+    return [run for row in rows_in(folder) for trial in row.trials for run in trial.runs.values()]
 
 
-def baseline_rows():
-    found = both_figures(scorings("baselines/*"), "method", "shot")
-    return [row(f"`{method}`", shot, *figures) for (method, shot), figures in found]
+def find(folder, data, method, **settings):
+    wanted = {"data.name": data, "method.name": method} | settings
+    found = [row for row in rows_in(folder) if wanted.items() <= (row.fixed | {"tasks": row.tasks}).items()]
+    assert len(found) <= 1, wanted
+    return found[0] if found else None
 
 
-def markdown_rows(grid):
-    def marked_up(name):
-        return re.sub(r"train-[a-z-]+( \d+/\d+)?", r"`\g<0>`", name).replace(" - ", " − ")
-
-    return [row(marked_up(name), *cells) for name, *cells in grid.table().rows]
+def table(header, lines):
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (header, ["---"] * len(header), *lines))
 
 
-def rank_rows():
-    return [line for study in ("ridge", "ridge-long", "ridge-mini") for line in rank_rows_of(study)]
+def score(row, key="test", seeds=False):
+    cell = row and score_cell(row.chosen, key)
+    return f"{cell.mean:.2f} ± {cell.spread:.2f}" + f" ({cell.seeds})" * seeds if cell else "not run"
 
 
-def rank_rows_of(study):
-    runs = read(f"{study}/*/results.json")
-
-    def over_seeds(arm, shot, value):
-        values = np.array([value(run) for run in runs if (run["method"], run["shot"]) == (arm, shot)])
-        return f"{values.mean():.1f} ± {half_width(values):.1f}"
-
-    def rank(run):
-        return run["diagnostics"]["effective_rank"]
-
-    def last_gain(run):
-        return 100 * (run["val_history"][-1]["accuracy"] - run["val_history"][-2]["accuracy"])
-
-    return [row(f"`{arm}`", *(over_seeds(arm, s, of) for of in (rank, last_gain) for s in (1, 5))) for arm in ARMS]
+def difference(first, second, key="test"):
+    if not (first and second and (comparison := paired(first, second, key))):
+        return "not run"
+    cell = difference_cell(comparison)
+    return f"{cell.mean:+.2f} ± {cell.spread:.2f}".replace("-", "−") + "†" * cell.is_clear + f" ({cell.seeds})"
 
 
-def ridge_trials():
-    trials = {}
-    for run in read("ridge-tuning/*/results.json"):
-        trials.setdefault((run["shot"], run["lam"], run["identity"]["outer.lr"]), {})[run["method"]] = run
-    return dict(sorted(trials.items()))
-
-
-def ridge_trial_rows():
-    def cell(run):
-        return f"{100 * run['val']['accuracy']:.1f} ({run['diagnostics']['effective_rank']:.1f})" if run else ""
-
-    return [
-        row(*(f"{value:g}" for value in key), *(cell(runs.get(arm)) for arm in ARMS))
-        for key, runs in ridge_trials().items()
+def table_1(folder="tables"):
+    tasks = list(TRAIN_TRAIN)
+    whole = [find(folder, data, WHOLE, way=way, shot=shot) for data, way, shot in tasks]
+    split = [find(folder, data, SPLIT, way=way, shot=shot, n1=10 * (shot + 1)) for data, way, shot in tasks]
+    lines = [
+        ["published, `train-val`", *(TRAIN_VAL[*task, (task[2] + 1) // 2] for task in tasks)],
+        ["published, `train-train`", *TRAIN_TRAIN.values()],
     ]
+    for mode, key in MODES.items():
+        lines += [
+            [f"ours {mode}, `{SPLIT}`", *(score(row, key, True) for row in split)],
+            [f"ours {mode}, `{WHOLE}`", *(score(row, key, True) for row in whole)],
+            [f"difference, {mode}", *(difference(*pair, key) for pair in zip(split, whole, strict=True))],
+        ]
+    return table(["", *(f"{data.partition('-')[0]} {way}w{shot}s" for data, way, shot in tasks)], lines)
 
 
-@pytest.mark.parametrize(
-    ("page", "rows"),
-    [
-        *(("README.md", rows) for rows in (headline_rows, readme_paper_rows)),
-        *(("docs/results.md", rows) for rows in (paper_rows, paper_curve_rows, paper_idea_rows, prior_rows)),
-        *(("docs/results.md", rows) for rows in (headline_rows, cost_rows, fast_trial_rows, paper_trial_rows)),
-        *(("docs/results.md", rows) for rows in (study_rows, rank_rows, ridge_trial_rows, lam_rows, baseline_rows)),
-        *(("docs/results.md", rows) for rows in (zhou_adaptation_rows, short_rows)),
-    ],
-)
-def test_the_tables(page, rows):
-    text, wanted = (REPOSITORY / page).read_text(encoding="utf-8"), rows()
-    assert wanted and all(f"\n{line}" in text for line in wanted), "\n" + "\n".join(wanted)
+def table_2(folder="tables"):
+    cells = list(itertools.product((MINI, TIERED), (5, 3, 1)))
+    split = [find(folder, data, SPLIT, way=5, shot=5, n1=20 * inner) for data, inner in cells]
+    whole = [find(folder, data, WHOLE, way=5, shot=5) for data, _ in cells]
+    lines = [["published", *(TRAIN_VAL[data, 5, 5, inner] for data, inner in cells)]]
+    for mode, key in MODES.items():
+        lines += [
+            [f"ours {mode}", *(score(row, key, True) for row in split)],
+            [f"less `{WHOLE}`, {mode}", *(difference(*pair, key) for pair in zip(split, whole, strict=True))],
+        ]
+    return table(["", *(f"{data.partition('-')[0]} {5 * inner}/{30 - 5 * inner}" for data, inner in cells)], lines)
 
 
-def test_the_readmes_costs():
-    text = " ".join((REPOSITORY / "README.md").read_text(encoding="utf-8").split())
-    (cifar, mini), (whole, split) = read("fast/*/results.json"), read("paper/*/results.json")
-    minutes = [round(run["seconds"] / 60) for run in (mini, cifar, whole, split, *read("zhou/*/results.json"))]
-    wanted = r"took {} minutes for miniImageNet and {} for CIFAR-FS.*`train-train` took {} minutes.*`train-val` {} \("
-    wanted += r".*`experiment=zhou`.*took {} \("
-    assert re.search(wanted.format(*minutes), text)
-    assert all(f"passes {run['images_seen'] / 1e6:.1f} million images" in text for run in (mini, cifar))
+def budgets():
+    lines = []
+    for shot, tasks in sorted({(row.fixed["shot"], row.tasks) for row in rows_in("ridge/budgets")}):
+        *unsplit, split = rows = [find("ridge/budgets", "cifar-fs", one, shot=shot, tasks=tasks) for one in METHODS]
+        lines.append([shot, f"{tasks:,}", *map(score, rows), *(difference(split, row) for row in unsplit)])
+    names = [f"`{method}`" for method in METHODS]
+    return table(["shots", "tasks", *names, *(f"split less {name}" for name in names[:2])], lines)
 
 
-@pytest.mark.parametrize(("page", "paper_rows"), [("README.md", readme_paper_rows), ("docs/results.md", paper_rows)])
-def test_the_published_column_has_the_reports_figures(page, paper_rows):
-    text, mini = (REPOSITORY / page).read_text(encoding="utf-8"), "mini-imagenet"
-    lines = [line for line in headline_rows() if DATA[mini] in line] + paper_rows()
-    figures = [TRAIN_TRAIN[mini, way, shot] for way in (5, 20) for shot in (1, 5)]
-    figures += [TRAIN_TRAIN[mini, 5, 5], TRAIN_VAL[mini, 5, 5, 3], TRAIN_TRAIN[mini, 5, 5]]
-    assert all(f"\n{line} {one.split()[0]}" in text for line, one in zip(lines, figures, strict=True))
+def other_conditions():
+    cifar, usual = "cifar-fs", {"shot": 5, "tasks": 24000, "train_tasks": None}
+    conditions = [
+        *((f"split {n1}/{30 - n1}", "ridge", cifar, usual, {"n1": n1}) for n1 in (5, 25)),
+        *((f"a pool of {pool} tasks", "ridge", cifar, {"train_tasks": pool}, {}) for pool in (64, 512)),
+        *((f"miniImageNet at 42×42, {shot}-shot", "ridge", MINI, {"shot": shot}, {}) for shot in (1, 5)),
+        ("gradient steps", "paper-cifar", cifar, {}, {}),
+    ]
+    lines = []
+    for name, folder, data, shared, own in conditions:
+        whole, split = find(folder, data, WHOLE, **shared), find(folder, data, SPLIT, **shared | own)
+        lines.append([name, score(whole, seeds=True), score(split, seeds=True), difference(split, whole)])
+    return table(["condition", f"`{WHOLE}`", f"`{SPLIT}`", "difference"], lines)
 
 
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
-def test_the_headline_runs_are_what_the_recipe_gives_today(recipe):
-    runs = read(f"{recipe}/*/results.json")
-    assert runs
-    for run in runs:
-        named = {"data": run["data"], "method": run["method"], "recipe": recipe}
-        settings = compose(named | ONE_QUERY | {"precision": run["identity"]["precision"]})
-        assert identity_on_the_data_of(run, settings) == run["identity"]
+def both_figures(run):
+    """By way and shot, a run's test accuracy in the order of MODES."""
+    found = {}
+    for record in (run.results, *run.evaluations.values()):
+        test = record["test"]
+        assert test["episodes"] == 2000
+        figure = f"{100 * test['accuracy']:.1f} ± {100 * test['ci95']:.1f}"
+        assert found.setdefault((record["way"], record["shot"]), {}).setdefault(record["batch_norm"], figure) == figure
+    return [(task, [figures[mode] for mode in MODES]) for task, figures in sorted(found.items())]
 
 
-def test_the_shipped_train_train_is_todays_zhou_and_beat_the_paper_recipe_on_the_same_validation_episodes():
-    card, (rival,) = metasplit.load_run("shipped:mini-train-train").results, read("paper/train-train_*/results.json")
-    settings = settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300")
-    assert identity_on_the_data_of(card, settings) == card["identity"]
-    used = {key: card["identity"][key] for key in ("eval.batch_norm", "eval.inner_steps", "inner.lr")}
-    (own,) = [one["val"] for one in card["evaluations"] if one.get("val") and used.items() <= one["protocol"].items()]
-    assert own["fingerprint"] == rival["val"]["fingerprint"] and own["accuracy"] > rival["val"]["accuracy"]
+def mean_of(published):
+    return published.split()[0]
 
 
-@pytest.mark.parametrize(("page", "end"), [("README.md", "In a clone"), ("docs/results.md", "\n## ")])
-def test_the_answer_quotes_the_studys_differences(page, end):
-    answer = (REPOSITORY / page).read_text(encoding="utf-8").partition(end)[0]
-    quoted = re.findall(r"[\d.]+ ± \d+\.\d+", answer)
-    assert quoted and set(quoted) <= set(re.findall(r"[+-]([\d.]+ ± [\d.]+)", "\n".join(study_rows())))
+def earlier_protocol():
+    lines = []
+    for run in (*runs_in("paper"), *runs_in("zhou")):
+        ((_, figures),), method, is_zhou = both_figures(run), run.results["method"], "zhou" in run.path.parts[-2]
+        theirs = TRAIN_TRAIN[MINI, 5, 5] if method == WHOLE else TRAIN_VAL[MINI, 5, 5, 3]
+        name = "experiment=zhou" if is_zhou else f"recipe=paper method={method}"
+        lines.append([f"`{name}`", *figures, mean_of(theirs) + f" and {INDUCTIVE_TRAIN_TRAIN[MINI, 5, 5]}" * is_zhou])
+        lines[-1] += [f"{run.results['images_seen'] / 1e6:.1f}", round(run.results["seconds"] / 60)]
+    return table(["run", *MODES, "published", "images, millions", "minutes"], lines)
 
 
-@pytest.mark.parametrize("shot", [1, 5])
-def test_the_arms_had_equally_many_trials_and_ship_with_their_best(shot):
-    trials = {
-        arm: [runs[arm] for key, runs in ridge_trials().items() if key[0] == shot and arm in runs] for arm in ARMS
-    }
-    assert len(set(map(len, trials.values()))) == 1
-    for arm, runs in trials.items():
-        best = max(runs, key=lambda run: run["val"]["accuracy"])
-        settings = settings_of("experiment=ridge", f"arm={arm}-{shot}shot")
-        assert (settings.lam, settings.outer.lr) == (best["lam"], best["identity"]["outer.lr"])
-        assert identity_on_the_data_of(best, settings) in [run["identity"] for run in read("ridge/*/results.json")]
+def fast():
+    lines = []
+    for run in sorted(runs_in("fast"), key=lambda run: run.results["data"] != MINI):
+        for (way, shot), figures in both_figures(run):
+            task = run.results["data"], way, shot
+            theirs = PREPRINT["r2d2"][shot]
+            if task in TRAIN_TRAIN:
+                theirs = f"{mean_of(TRAIN_TRAIN[task])} and {INDUCTIVE_TRAIN_TRAIN[task]}"
+            lines.append(
+                [DATA[task[0]], f"{way}-way {shot}-shot", *figures, theirs, round(run.results["seconds"] / 60)]
+            )
+    return table(["data", "task", *MODES, "published", "minutes"], lines)
 
 
-def test_the_folder_is_small_and_reports_without_the_data():
-    assert sum(path.stat().st_size for path in RESULTS.rglob("*") if path.is_file()) < 20e6
-    report = metasplit.report(RESULTS)
-    text = str(report)
-    assert all(f"{100 * run['test']['accuracy']:.2f}" in text for run in read("fast/*/results.json"))
+def baselines():
+    lines = [
+        [f"`{run.results['method']}`", shot, *figures, PREPRINT[run.results["method"]][shot]]
+        for run in runs_in("baselines")
+        for (_, shot), figures in both_figures(run)
+    ]
+    return table(["method", "shots", *MODES, "published"], lines)
+
+
+TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, fast, baselines
+
+
+@functools.cache
+def tables():
+    return [make() for make in TABLES]
+
+
+def stale_tables(text):
+    return [one for one in tables() if f"\n\n{one}\n" not in f"{text}\n"]
+
+
+def figures(text):
+    """As (is negative, mean, interval)."""
+    return {(bool(minus), mean, spread) for minus, mean, spread in FIGURE.findall(text)}
+
+
+def unsupported(text, source):
+    """The figures of the text that the source lacks. A mean may be quoted without its interval."""
+    known = figures(source)
+    return figures(text) - known - {(minus, mean, "") for minus, mean, _ in known}
+
+
+def table_lines(text):
+    return "\n".join(line for line in text.splitlines() if line.startswith("|"))
+
+
+def test_the_tables_are_those_of_the_runs():
+    if stale := stale_tables(page()):
+        pytest.fail("docs/results.md should have:\n\n" + "\n".join(stale), pytrace=False)
+
+
+def test_every_interval_on_the_page_comes_from_a_table_above():
+    assert not [one for one in unsupported(page(), "".join(tables())) if one[2]]
+
+
+def test_the_figures_of_the_readmes_table_stand_on_the_page():
+    quoted = table_lines((REPOSITORY / "README.md").read_text(encoding="utf-8"))
+    assert figures(quoted) and not unsupported(quoted, page())
+
+
+@pytest.mark.parametrize(("sign", "flipped"), ["+−", "−+"])
+def test_a_wrong_sign_is_seen(sign, flipped):
+    right = re.search(rf"\{sign}\d+\.\d+ ± \d+\.\d+", budgets())[0]
+    wrong = flipped + right[1:]
+    assert stale_tables(page().replace(right, wrong)) == [budgets()]
+    assert unsupported(f"| {wrong} |", page()) and not unsupported(f"| {right} |", page())
+
+
+def test_new_runs_fill_their_cells_of_the_papers_tables(tmp_path):
+    """Runs under the earlier protocol stand in for them, with their one score in the place of the inductive one."""
+    shutil.copytree(RESULTS / "paper", tmp_path / "new")
+    whole, split = (run.results["test"]["accuracy"] for run in runs_in("paper"))
+    for make in (table_1, table_2):
+        *_, last = make(tmp_path / "new").splitlines()
+        cells = [cell.split()[0] for cell in last.split("|")[2:-1]]
+        assert cells[:3] == ["not", f"{100 * (split - whole):+.2f}", "not"]
+
+
+def is_made_by(run, settings):
+    today = identity_of(settings, algorithm_of(settings), run.results["data_fingerprint"], None).entries
+    return today == run.results["identity"]
+
+
+def test_the_runs_are_what_their_commands_give_today():
+    for run in runs_in("tables"):
+        named = {key: run.identity[key] for key in ("way", "shot", "seed", "eval.val_way")}
+        named |= {key: run.results[key] for key in ("data", "method")}
+        ratio = {"split_ratio": run.identity["n1"] / (20 * (named["shot"] + 1))} if named["method"] == SPLIT else {}
+        assert run.results["data_details"]["standard"] and is_made_by(run, compose(named | ratio)), run.path
+    for recipe in ("fast", "paper"):
+        for run in runs_in(recipe):
+            named = {key: run.results[key] for key in ("data", "method")} | {"precision": run.identity["precision"]}
+            assert is_made_by(run, compose(named | ONE_QUERY | {"recipe": recipe})), run.path
+    assert is_made_by(*runs_in("zhou"), settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300"))
+
+
+def test_the_training_commands_of_the_page_are_understood():
+    """With the first value of each sweep."""
+    text = page().replace("METHOD KEY=VALUE", SPLIT)
+    for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
+        text = text.replace(f"${name}", value)
+    commands = [shlex.split(line, comments=True) for line in re.findall("^metasplit train (.*)", text, re.MULTILINE)]
+    assert commands
+    for words in commands:
+        assert settings_of(*(word.partition(",")[0] for word in words if "glob(" not in word)).data.root == "DIR"
+
+
+def test_the_methods_had_equally_many_trials_and_the_ridge_study_has_their_best():
+    assert [run.results["method"] for run in runs_in("tuning/paper")].count(SPLIT) * 2 == len(runs_in("tuning/paper"))
+    for method, (shot, count) in itertools.product(METHODS, {1: 7, 5: 4}.items()):
+        row = find("tuning/ridge", "cifar-fs", method, shot=shot)
+        settings = settings_of("experiment=ridge", f"arm={method}-{shot}shot")
+        assert len(row.trials) == count
+        assert (settings.lam, settings.outer.lr) == (row.chosen.settings["lam"], row.chosen.settings["outer.lr"])
+        study = find("ridge/budgets", "cifar-fs", method, shot=shot, steps=settings.steps)
+        assert is_made_by(study.chosen.runs[0], settings)
+
+
+def test_the_short_runs_have_todays_inner_loop_which_converges_and_hardly_moves_the_backbone():
+    assert runs_in("short")
+    for named, same in itertools.groupby(runs_in("short"), lambda run: {k: run.results[k] for k in ("way", "lam")}):
+        today = compose(named | {"data": "cifar-fs", "recipe": "short", "method": SPLIT})
+        for run in same:
+            used, found = run.identity, run.results["diagnostics"]
+            assert (used["inner.steps"], used["inner.lr"]) == (today.inner.steps, today.inner.lr)
+            assert used.get("cg.steps", today.cg.steps) == today.cg.steps
+            assert found["stationarity"] <= 0.15 and (found["solver_residual"] or 0) <= 0.3
+            assert found["backbone_moved"] <= 0.05 * found["head_moved"]
+
+
+def test_the_folder_is_small_and_the_picture_is_the_reports():
+    assert sum(path.stat().st_size for path in RESULTS.rglob("*") if path.is_file()) < 15e6
+    report = metasplit.report(RESULTS / "ridge/budgets", names={"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"})
     with Image.open(REPOSITORY / "docs/images/split-effect.png") as picture:
-        drawn = picture.info.get("Description")
-    assert drawn == report.grids["split_effect"].table().markdown(), "Copy split_effect.png from the report."
+        drawn = picture.info["Description"]
+    assert drawn == report.grids["split_effect"].table().text(), "Make it again with the command on the page."

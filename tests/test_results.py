@@ -250,13 +250,14 @@ def test_the_runs_are_what_their_commands_give_today():
 
 def test_the_training_commands_of_the_page_are_understood():
     """With the first value of each sweep."""
-    text = page().replace("METHOD KEY=VALUE", SPLIT)
+    text = page().replace("METHOD KEY=VALUE", SPLIT).replace("glob(mini-*)", "mini-5w1s")
+    text = re.sub(r"glob\(\*(.*?)\)", rf"{SPLIT}\1", text)
     for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
         text = text.replace(f"${name}", value)
     commands = [shlex.split(line, comments=True) for line in re.findall("^metasplit train (.*)", text, re.MULTILINE)]
     assert commands
     for words in commands:
-        assert settings_of(*(word.partition(",")[0] for word in words if "glob(" not in word)).data.root == "DIR"
+        assert settings_of(*(word.partition(",")[0] for word in words)).data.root == "DIR"
 
 
 def test_the_methods_had_equally_many_trials_and_the_ridge_study_has_their_best():

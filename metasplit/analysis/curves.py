@@ -107,7 +107,8 @@ def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> 
         keys = varied + telling_keys([settings], varied)
         first, model = own[0].first, settings[0]["model"]
         texts = naming.distinct([tuple(phrases(one, keys) or [task_name(first.fixed)]) for one in settings])
-        cells, named = {}, {}
+        cells: dict[tuple[str, int], Cell] = {}
+        named: dict[Row, str] = {}
         for text, line in zip(texts, lines, strict=True):
             cells |= {(text, one.first.tasks): difference_cell(one) for one in line}
             named |= {r: f"{naming(r.name[0])}, {text}, {r.tasks:,} tasks" for one in line for r in one[:2]}

@@ -9,6 +9,8 @@ from metasplit.analysis.names import Naming, metric, other_differences, phrase, 
 from metasplit.analysis.rows import TASK, Row, group
 from metasplit.analysis.runs import TRANSDUCTIVE, ScoreKey, Scoring
 
+Places = dict[tuple[Row, ScoreKey], tuple[str, tuple[str, ...]]]
+"""The column of each score, and what to add to its row's name."""
 SPLITS = {"test": "test", "val": "validation", "all": "all"}
 
 
@@ -43,7 +45,8 @@ def batch_norm(row: Row, score: str) -> str:
 
 def score_grids(table: list[Column], score: str, naming: Naming) -> tuple[Grid, Grid]:
     """The scores, and their differences."""
-    tasks, places = [task_name(column.rows[0].fixed) for column in table], {}
+    tasks = [task_name(column.rows[0].fixed) for column in table]
+    places: Places = {}
     for column, task in zip(table, tasks, strict=True):
         way = column.rows[0].fixed["eval.val_way"]
         heading = f"{task}, {way}-way validation" if way and tasks.count(task) > 1 else task
@@ -63,7 +66,7 @@ def evaluation_grids(column: Column, naming: Naming) -> Iterator[tuple[Grid, Gri
         data, split, mode, episodes = same[0][1].protocol
         facts = {"Data": naming(data), "Split": SPLITS[split], "Batch norm": mode * ("way" in trained.fixed)}
         facts |= {"Episodes": f"{episodes:,}", "Trained on": naming(naming.data_of(trained), task_name(trained.fixed))}
-        places = {
+        places: Places = {
             (row, key): (task_name(trained.fixed | key._asdict()), tuple(phrase(*change) for change in key.changes))
             for row, key in same
         }
@@ -78,12 +81,11 @@ def scorings(row: Row) -> list[Scoring]:
 def _grids(
     quantity: str,
     table: list[Column],
-    places: dict[tuple[Row, ScoreKey], tuple[str, tuple[str, ...]]],
+    places: Places,
     facts: dict[str, str],
     differing: list[str],
     naming: Naming,
 ) -> tuple[Grid, Grid]:
-    """`places` has the column of each score, and what to add to its row's name."""
     scores, differences, shown = {}, {}, {}
     for (row, key), (heading, changes) in places.items():
         if cell := score_cell(row.chosen, key):

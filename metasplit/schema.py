@@ -110,13 +110,18 @@ class Section:
     """Base of the frozen settings dataclasses. `prefix` is how their keys begin on the command line."""
 
     prefix: ClassVar[str] = ""
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, str_min_length=1, defer_build=True)
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 def build(cls: type[T], values: Mapping[str, Any], stored: bool = False) -> T:
     """A section from nested mappings, which is the one place where values are checked. `stored` lifts the limits."""
+    values = _plain(values)
+    if empty := [
+        key for key, value in flatten(values).items() if isinstance(value, str) and not value and key in keys(cls)
+    ]:
+        raise MetasplitError(f"{empty[0]} is empty. Give it a value, or leave it out.")
     try:
-        return _adapter(cls).validate_python(_plain(values), context="stored" if stored else None)
+        return _adapter(cls).validate_python(values, context="stored" if stored else None)
     except ValidationError as error:
         raise MetasplitError(_explained(error, cls)) from None
 
@@ -200,7 +205,7 @@ def _wanted(fault: Any) -> str:
         return str(fault["ctx"]["error"])
     if fault["type"] == "literal_error":
         return fault["ctx"]["expected"].replace("'", "")
-    if fault["type"] in ("dataclass_type", "string_too_short"):
-        return "a group of settings" if fault["type"] == "dataclass_type" else "text"
+    if fault["type"] == "dataclass_type":
+        return "a group of settings"
     wanted = fault["msg"].removeprefix("Input should be ").partition(",")[0]
     return functools.reduce(lambda text, words: text.replace(*words), _PLAIN_WORDS.items(), wanted)

@@ -26,10 +26,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def remembering_compiler(tmp_path_factory):
-    """Each process builds the C kernels for itself, which dozens of tests' subprocesses need not repeat."""
-    folder = tmp_path_factory.mktemp("compiler")
-    (folder / "cc").write_text(REMEMBERING_COMPILER.format(compiler=os.environ.get("CC", "cc"), folder=folder))
-    ENVIRONMENT["CC"] = shlex.join(["sh", str(folder / "cc")])
+    """Each process builds the C kernels for itself, which the workers and their subprocesses need not repeat."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    folder.mkdir(exist_ok=True)
+    (base / "cc").write_text(REMEMBERING_COMPILER.format(compiler=os.environ.get("CC", "cc"), folder=folder))
+    with pytest.MonkeyPatch.context() as patch:
+        ENVIRONMENT["CC"] = shlex.join(["sh", str(base / "cc")])
+        patch.setenv("CC", ENVIRONMENT["CC"])
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,9 @@
 """What releases have promised. Add to these lists and folders; never change what is in them.
 
-Both folders come from generated pictures. The first release wrote `stored/format1`: a store, a finished run, and the same
-run stopped after its first checkpoint. Its `runs.json` has the float64 losses of more runs on that store. The second wrote
-`stored/second`: a store, runs of two steps, their pre-trainings, an export, and in `longer.pt` the weights after four steps.
+Both folders come from generated pictures. The first release wrote `stored/format1`: a store, a finished run, and the
+same run stopped after its first checkpoint. Its `runs.json` has the float64 losses of more runs on that store. The
+second wrote `stored/second`: a store, runs of two steps, their pre-trainings, an export, and in `longer.pt` the weights
+after four steps.
 """
 
 import importlib
@@ -52,12 +53,11 @@ def test_a_stored_run_is_scored_reported_and_predicts(stored, cli, pictures):
     assert len(metasplit.predict(stored, "support", "support")) == 4
 
 
-def test_its_command_goes_on_from_a_stored_run_and_leaves_that_alone(stored):
+def test_its_command_finds_or_resumes_a_stored_run_and_leaves_a_finished_one_alone(stored):
     before = contents(stored.path)
-    for out, step in (("stopped", 2), ("finished", 4)):
-        results = metasplit.train(**SETTINGS, out=out).results
-        assert results["resumed_from_step"] == step
-        assert results["test"] == pytest.approx(stored.results["test"])
+    assert metasplit.train(**SETTINGS, out="finished") == stored
+    results = metasplit.train(**SETTINGS, out="stopped").results
+    assert results["resumed_from_step"] == 2 and results["test"] == pytest.approx(stored.results["test"])
     assert metasplit.train(extend=stored, steps=6, **HERE).results["resumed_from_step"] == 4
     assert contents(stored.path) == before
 

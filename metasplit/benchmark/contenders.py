@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -40,7 +41,9 @@ def peers(workload: Workload, w0: Tensor) -> dict[str, PlainLoop]:
         kinds[TORCHOPT] = TorchoptLoop
     loops = {}
     for name, kind in kinds.items():
-        network = plain_conv4(settings.way, settings.model.filters, settings.data.channels, settings.data.size).to(w0)
+        network = plain_conv4(
+            settings.train_shape[0], settings.model.filters, settings.data.channels, settings.data.size
+        ).to(w0)
         network.load_state_dict(workload.step.unpack(w0).weights)
         loops[name] = kind(network, settings, workload.components.algorithm.n1)
     return loops
@@ -73,7 +76,9 @@ def training_passes(workload: Workload) -> list[Passes]:
 
 def test_passes(workload: Workload) -> list[Passes]:
     settings, steps = workload.settings, workload.settings.eval.inner_steps
-    return [Passes(settings.way * settings.shot, steps, steps), Passes(settings.way, 1, 1, backward=False)]
+    support, protocols = settings.way * settings.shot, 1 + (settings.eval.batch_norm == "inductive")
+    queries = math.prod(workload.test.shape) - support
+    return [Passes(support, steps, steps), Passes(queries, protocols, protocols, backward=False)]
 
 
 def training_contenders(workloads: dict[str, Workload], threads: int) -> dict[str, Contender]:

@@ -17,12 +17,39 @@ from metasplit.config.settings import Settings
 from metasplit.data.episodes import Batch
 
 
+class PlainNetwork(nn.Module):
+    """Conv-4 whose head may take features of a fixed `length`, centred on those of the `support`."""
+
+    def __init__(self, network: nn.Module, length: float | None) -> None:
+        super().__init__()
+        *blocks, head = network.children()
+        self.blocks, self.head, self.length = nn.Sequential(*blocks), head, length
+
+    def forward(self, x: Tensor, support: Tensor | None = None) -> Tensor:
+        features = self.blocks(x)
+        own_centre = support is None or self.length is None
+        return self.logits(features, (features if own_centre else self.blocks(support)).mean(0))
+
+    def logits(self, features: Tensor, centre: Tensor) -> Tensor:
+        return self.head(features if self.length is None else self.length * F.normalize(features - centre))
+
+    def beside_support(self, x: Tensor, support: int) -> Tensor:
+        """The features of `x`, whose first `support` images give every batch norm its statistics."""
+        for layer in self.blocks:
+            if isinstance(layer, nn.BatchNorm2d):
+                variance, mean = torch.var_mean(x[:support], (0, 2, 3), correction=0)
+                x = F.batch_norm(x, mean, variance, layer.weight, layer.bias, eps=layer.eps)
+            else:
+                x = layer(x)
+        return x
+
+
 class PlainLoop:
     """Full-batch `train-train`, or `train-val` with its first `n1` examples in the inner loop."""
 
     def __init__(self, network: nn.Module, settings: Settings, n1: int) -> None:
-        self.network, self.settings, self.n1 = network, settings, n1
-        self.learner = copy.deepcopy(network)
+        self.network, self.settings, self.n1 = PlainNetwork(network, settings.model.feature_length), settings, n1
+        self.learner = copy.deepcopy(self.network)
         self.optimizer = torch.optim.Adam(network.parameters(), settings.outer.lr)
 
     def step(self, batch: Batch) -> None:
@@ -43,12 +70,21 @@ class PlainLoop:
         return gradient
 
     def test_losses(self, batch: Batch) -> list[float]:
-        support, losses = self.settings.way * self.settings.shot, []
+        """Each task's transductive loss and, if the settings ask for it, its inductive one before that."""
+        way, network = self.settings.way, self.learner
+        support, losses = way * self.settings.shot, []
         for images, labels in zip(*batch, strict=True):
             x = self.as_floats(images)
             self.adapt(x[:support], labels[:support], self.settings.eval.inner_steps)
             with torch.no_grad():
-                losses.append(F.cross_entropy(self.learner(x[support:]), labels[support:]).item())
+                centre, queries = (
+                    network.blocks(x[:support]).mean(0) if network.length else x.new_zeros(()),
+                    x[support:],
+                )
+                features = [torch.cat([network.blocks(part) for part in queries.split(way)])]
+                if self.settings.eval.batch_norm == "inductive":
+                    features.insert(0, network.beside_support(x, support)[support:])
+                losses += [F.cross_entropy(network.logits(one, centre), labels[support:]).item() for one in features]
         return losses
 
     def adapt(self, x: Tensor, y: Tensor, steps: int) -> list[Tensor]:
@@ -73,7 +109,7 @@ class PlainLoop:
     def implicit(self, x: Tensor, y: Tensor) -> Tensor:
         n1, softness = self.n1, 1 / (self.settings.lam + self.settings.cg.damping)
         weights = self.adapt(x[:n1], y[:n1], self.settings.inner.steps)
-        target = _flat(torch.autograd.grad(F.cross_entropy(self.learner(x[n1:]), y[n1:]), weights))
+        target = _flat(torch.autograd.grad(F.cross_entropy(self.learner(x[n1:], x[:n1]), y[n1:]), weights))
         inner = _flat(torch.autograd.grad(F.cross_entropy(self.learner(x[:n1]), y[:n1]), weights, create_graph=True))
         return _conjugate_gradient(
             lambda v: v + softness * _flat(torch.autograd.grad(inner, weights, v, retain_graph=True)),
@@ -104,10 +140,9 @@ class TorchoptLoop(PlainLoop):
         # Only this function's derivatives are used, so damping enters as a larger λ.
         lam = self.settings.lam + self.settings.cg.damping
 
-        def loss(weights: Any, images: Tensor, labels: Tensor) -> Tensor:
-            return F.cross_entropy(
-                torch.func.functional_call(self.learner, dict(zip(names, weights, strict=True)), images), labels
-            )
+        def loss(weights: Any, images: Tensor, labels: Tensor, support: Tensor | None = None) -> Tensor:
+            named = dict(zip(names, weights, strict=True))
+            return F.cross_entropy(torch.func.functional_call(self.learner, named, (images, support)), labels)
 
         def objective(weights: Sequence[Tensor], start: Sequence[Tensor]) -> Tensor:
             return loss(weights, x[:n1], y[:n1]) + lam / 2 * (_flat(weights) - _flat(start)).square().sum()
@@ -120,15 +155,17 @@ class TorchoptLoop(PlainLoop):
                 return tuple(w.detach().clone() for w in self.adapt(x[:n1], y[:n1], self.settings.inner.steps))
 
         start = tuple(self.network.parameters())
-        return _flat(torch.autograd.grad(loss(solve(tuple(w.detach() for w in start), start), x[n1:], y[n1:]), start))
+        return _flat(
+            torch.autograd.grad(loss(solve(tuple(w.detach() for w in start), start), x[n1:], y[n1:], x[:n1]), start)
+        )
 
 
 class RidgeLoop(PlainLoop):
     """`train-val` with the ridge head, on features of a fixed length."""
 
     def implicit(self, x: Tensor, y: Tensor) -> Tensor:
-        *blocks, head = self.network.children()
-        backbone, n1, weights = nn.Sequential(*blocks), self.n1, list(self.network.parameters())
+        backbone, head = self.network.blocks, self.network.head
+        n1, weights = self.n1, list(self.network.parameters())
         inner, outer = backbone(x[:n1]), backbone(x[n1:])
         length, centre = self.settings.model.feature_length or 1, inner.mean(0)
         inner, outer = (length * F.normalize(features - centre) for features in (inner, outer))

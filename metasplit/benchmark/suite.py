@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from metasplit.benchmark.race import race
 from metasplit.benchmark.workload import Workload
 from metasplit.config.checks import check_memory
 from metasplit.config.components import build_components, hardware_of
+from metasplit.config.composition import compose
 from metasplit.config.settings import Settings
 from metasplit.data.checksums import DIGEST_BYTES
 from metasplit.data.store import SPLITS, Item, Store, write_store
@@ -38,6 +39,12 @@ METHODS: dict[str, dict[str, Any]] = {
     "train-val": TRAIN_VAL,
     "ridge": TRAIN_VAL | {"inner.optimizer": "ridge", "model.feature_length": 1, "lam": 0.03},
 }
+TIMED = {
+    "default test episodes": (contenders.test_contenders, contenders.test_passes),
+    "test episodes": (contenders.test_contenders, contenders.test_passes),
+    "pre-training": (pretraining_contenders, pretraining_passes),
+}
+"""The workloads that are no meta-steps."""
 GROUP = 32
 # Rounding flips some ReLUs and pooling windows, and each inner step enlarges the effect. So the whole algorithm is
 # checked in float64 on small images, and the timed precision and size over two inner steps.
@@ -48,11 +55,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BenchmarkSettings(Section):
+    parts: Listed[Literal["default", "plain-head", "vectors"]] = ("default", "plain-head", "vectors")
     shapes: Listed[str] = ("5w5s", "20w1s")
     size: PositiveCount = 84
     inner_steps: PositiveCount = 8
     cg_steps: PositiveCount = 3
-    meta_batch: PositiveCount | None = None  # 4 on a CPU and 16 on a GPU
+    meta_batch: PositiveCount | None = None  # the default's own, and for the plain head 4 on a CPU and 16 on a GPU
     repeats: PositiveCount = 5
     device: str = "auto"
     precision: Precision = "auto"
@@ -62,25 +70,18 @@ class BenchmarkSettings(Section):
 
 def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
     threads, rows, peak = torch.get_num_threads(), [], 0.0
-    cases = {(shape, method): _settings(options, shape, method) for shape in options.shapes for method in METHODS}
-    for (shape, method), settings in cases.items():
+    for name, settings in list(_cases(options)):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-            agreement = _agreement(settings, Path(folder), threads)
+            ways, work = TIMED.get(name, (contenders.training_contenders, contenders.training_passes))
+            agreement = {} if name in TIMED else {"disagreement": _agreement(settings, Path(folder), threads)}
             workloads = _workloads(settings, Path(folder, "timed"))
-            workload = workloads[OURS]
+            workload, shape = workloads[OURS], f"{settings.train_shape[0]}w{settings.shot}s"
             for each in workloads.values():
                 running.enter_context(each.running())
             peak = peak or peak_multiply_adds(workload, threads)
-            timed = {method: (contenders.training_contenders, contenders.training_passes)}
-            if method == "train-train":  # every method's test episodes are the same work
-                timed["test episodes"] = contenders.test_contenders, contenders.test_passes
-            if method == "ridge" and shape == options.shapes[0]:  # it has no shape of its own
-                timed["pre-training"] = pretraining_contenders, pretraining_passes
-            for name, (ways, work) in timed.items():
-                logger.info("Timing %s at %s", name, shape)
-                first, *others = race(ways(workloads, threads), workload, work(workload), peak, options.repeats)
-                first |= {"disagreement": agreement} if name == method else {}
-                rows += [{"shape": shape, "workload": name, **row} for row in (first, *others)]
+            logger.info("Timing %s at %s", name, shape)
+            first, *others = race(ways(workloads, threads), workload, work(workload), peak, options.repeats)
+            rows += [{"shape": shape, "workload": name, **row} for row in (first | agreement, *others)]
     return {
         "format_version": FORMAT_VERSION,
         **workload.hardware.describe(),
@@ -90,6 +91,26 @@ def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
         "settings": asdict(replace(options, meta_batch=settings.meta_batch)),
         "rows": rows,
     }
+
+
+def _cases(options: BenchmarkSettings) -> Iterator[tuple[str, Settings]]:
+    """First what users run, and then the kernels under a plain head and many inner steps."""
+    if "default" in options.parts:
+        given = {key: getattr(options, key) for key in ("device", "precision", "compute", "meta_batch")}
+        given = {key: value for key, value in given.items() if value} | {
+            "data": "mini-imagenet",
+            "data.size": options.size,
+        }
+        for method in ("train-train", "train-val"):
+            yield f"default {method}", _checked(compose(given | {"method": method}), options)
+        yield "default test episodes", compose(given | {"train_way": 5})
+    for shape in options.shapes * ("plain-head" in options.parts):
+        for method in METHODS:
+            yield method, _settings(options, shape, method)
+            if method == "train-train":  # every method's test episodes are the same work
+                yield "test episodes", _settings(options, shape, method)
+            if method == "ridge" and shape == options.shapes[0]:  # it has no shape of its own
+                yield "pre-training", _settings(options, shape, method)
 
 
 def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
@@ -108,7 +129,10 @@ def _settings(options: BenchmarkSettings, shape: str, method: str) -> Settings:
         "eval": {"inner_steps": options.inner_steps, "batch_norm": "transductive"},
     }
     values |= {key: getattr(options, key) for key in ("device", "precision", "compute")}
-    settings = build(Settings, merge(values, METHODS[method]))
+    return _checked(build(Settings, merge(values, METHODS[method])), options)
+
+
+def _checked(settings: Settings, options: BenchmarkSettings) -> Settings:
     check_memory(settings, resolve_device(options.device), training=True)
     return settings
 

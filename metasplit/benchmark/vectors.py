@@ -1,4 +1,4 @@
-"""Training and testing on an encoder's vectors as a competent user would write them, with all of a step's tasks in one batch.
+"""Training and testing on vectors as a competent user would write them, with a step's tasks in one batch.
 
 It shares no arithmetic with the meta-step, so it is also the reference that the meta-step is tested against.
 """

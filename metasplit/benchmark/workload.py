@@ -18,7 +18,8 @@ class Workload:
         meta_model = components.meta_model(settings.train_shape[0])
         self.step = MetaStep(meta_model, episodes, self.executor, settings.sampling, settings.outer, settings.steps)
         meta_model.note_start(self.step.initial_state().w0)
-        self.test = Scorer(components.meta_model(shape[0]), episodes, self.executor, "test", shape, settings.eval)
+        both = settings.eval.batch_norm == "inductive"
+        self.test = Scorer(components.meta_model(shape[0]), episodes, self.executor, "test", shape, settings.eval, both)
 
     def pretraining_step(self, executor: Executor | None = None) -> PretrainingStep:
         model, settings = self.components.model, self.settings

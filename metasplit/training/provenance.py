@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from metasplit.config.behaviour import LABELS, Probes, is_verified, stored_probes
@@ -80,20 +82,34 @@ def provenance_of(
     return Provenance(identity, probes, seen, left_out, possible_leaks(seen, settings, episodes), start)
 
 
+def folder_of(identity: Identity, out: str) -> RunFolder:
+    """A run is found by its identity, even if its folder was named in another way."""
+    named = RunFolder(Path(out, identity.folder_name()))
+    same = (other for other, entries in _neighbours(named, identity) if entries == identity.entries)
+    return named if named.is_run else next(same, named)
+
+
 def furthest_start(provenance: Provenance, folder: RunFolder, precision: str) -> Checkpoint | None:
     """Its own checkpoint, or else that of the furthest run beside it which differs in the test alone."""
     if folder.last.is_file():
         return Resumable.load(folder.last)
     wanted, found = before_the_test(provenance.identity.entries), {}
-    for other in map(RunFolder, sorted(folder.path.parent.glob(provenance.identity.folder_pattern()))):
-        with contextlib.suppress(MetasplitError):  # a damaged neighbour only means training afresh
-            if before_the_test(other.record()["identity"]) == wanted:
+    for other, entries in _neighbours(folder, provenance.identity):
+        with contextlib.suppress(MetasplitError):
+            if before_the_test(entries) == wanted:
                 found[other.path] = Resumable.load(other.last)
     if not (usable := [path for path in found if found[path].precision == precision]):
         return provenance.start
     furthest = max(usable, key=lambda path: (found[path].step, found[path].progress.is_validated))
     logger.info("Taking the weights of %s, which was trained in the same way.", furthest)
     return found[furthest]
+
+
+def _neighbours(folder: RunFolder, identity: Identity) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    """The runs of that method, data set and seed, with their identities. A damaged one only means training afresh."""
+    for other in map(RunFolder, sorted(folder.path.parent.glob(identity.folder_pattern()))):
+        with contextlib.suppress(MetasplitError):
+            yield other, other.read(other.description)["identity"]
 
 
 def _identity(

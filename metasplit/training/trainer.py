@@ -33,7 +33,7 @@ from metasplit.training.health import Monitor, closing_warnings
 from metasplit.training.loop import Cadence, Loop
 from metasplit.training.passes import backward_passes
 from metasplit.training.pretraining import Pretrained, pretrain, pretrained_images
-from metasplit.training.provenance import Provenance, furthest_start, provenance_of, starting_checkpoint
+from metasplit.training.provenance import Provenance, folder_of, furthest_start, provenance_of, starting_checkpoint
 from metasplit.training.step import MetaStep
 
 DIAGNOSED_TASKS = 40
@@ -48,7 +48,7 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
     pretrains = pretrained_images(settings.pretrain, components.model, episodes) > 0
     provenance = provenance_of(components, episodes, start, pretrains)
     episodes = without(provenance.left_out, settings, episodes)
-    folder = RunFolder(Path(settings.out, provenance.identity.folder_name()))
+    folder = folder_of(provenance.identity, settings.out)
     with folder.claimed() if processes.is_rank_zero else contextlib.nullcontext():
         if processes.from_rank_zero(folder.is_finished):
             logger.info("This run is already done.")

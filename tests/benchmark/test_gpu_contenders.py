@@ -34,7 +34,7 @@ def test_the_triton_kernels_are_timed_wherever_they_are_right(monkeypatch, tmp_p
     monkeypatch.setattr(hardware, "resolve_device", lambda name: torch.device("cuda", 0))
     monkeypatch.setattr(hardware, "allow_deterministic_cublas", lambda: None)
     monkeypatch.setattr(kernel_choice, "_try_triton", try_triton)
-    monkeypatch.setattr(suite, "set_up", build_components)
+    monkeypatch.setattr(suite, "build_components", build_components)
     monkeypatch.setattr(suite, "Workload", lambda components, episodes: components)
     all_components = suite._workloads(settings, tmp_path / "store")
     assert all_components[suite.OURS].hardware.kernels == used

@@ -257,7 +257,7 @@ def test_code_that_needs_float32_is_probed_in_it(quick, monkeypatch):
 
 
 def test_code_that_cannot_be_probed_trains_and_is_never_reused(quick, caplog):
-    edit("mine", "        testing =", "        assert task.inner.inputs.ndim == 5\n        testing =")
+    edit("mine", "        testing =", "        assert task.inner.backbone.inputs.ndim == 5\n        testing =")
     first, second = (metasplit.train(**quick | METHOD | PRETRAINING) for _ in range(2))
     assert first.path != second.path and second.results["resumed_from_step"] == 0 and pretrainings() == 1
     assert "The method fails on the small task" in caplog.text

@@ -1,6 +1,5 @@
 """The weights that come with the package."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import metasplit
 from metasplit.config.settings import Settings
 from metasplit.runs.card import card_text
+from metasplit.runs.folder import RunFolder
 from metasplit.runs.shipped import SHIPPED, shipped_names
 from metasplit.schema import build
 from tests.helpers import REPOSITORY, write_classes
@@ -24,7 +24,7 @@ def stripes(rng, count, upright):
 
 def test_they_are_under_3_mb_and_their_cards_are_those_of_kept_runs():
     assert sum(path.stat().st_size for path in SHIPPED.rglob("*") if path.is_file()) < 3e6
-    kept = [json.loads(path.read_bytes()) for path in (REPOSITORY / "results").rglob("results.json")]
+    kept = [RunFolder(path.parent).read(path) for path in (REPOSITORY / "results").rglob("results.json")]
     assert "mini-fast" in shipped_names()
     for name in shipped_names():
         card = metasplit.load_run(f"shipped:{name}").results

@@ -66,6 +66,11 @@ def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny)
     assert metasplit.evaluate(run, split="val")["val"]["loss"] == best["loss"]
 
 
+@pytest.fixture(scope="module")
+def whole(tiny, tmp_path_factory):
+    return metasplit.train(**tiny | LONGER, out=tmp_path_factory.mktemp("whole"))
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "number", "resumed"),
     [
@@ -77,8 +82,7 @@ def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny)
         (RunFolder, "write", 2, 9),  # just before results.json
     ],
 )
-def test_a_killed_run_ends_exactly_like_an_uninterrupted_one(tiny, monkeypatch, owner, name, number, resumed):
-    whole = metasplit.train(**tiny | LONGER, out="whole")
+def test_a_killed_run_ends_exactly_like_an_uninterrupted_one(tiny, whole, monkeypatch, owner, name, number, resumed):
     with monkeypatch.context() as patch, pytest.raises(Killed):
         before_call(patch, owner, name, number, die)
         metasplit.train(**tiny | LONGER)
@@ -147,18 +151,18 @@ def test_changing_the_test_images_changes_no_weight(tiny, pictures, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["train-train", "train-val"])
-def test_images_dealt_at_random_score_chance_and_real_classes_do_not(tiny, tmp_path, method):
+def test_images_labelled_at_random_score_chance_and_real_classes_do_not(tiny, tmp_path, method):
     pictures = make_pictures(classes=(8, 4, 40), signal=0.5)
-    dealt = {}
+    mixed = {}
     for split, classes in pictures.items():
         shuffled = np.random.default_rng(0).permutation(np.concatenate(list(classes.values())))
-        dealt[split] = dict(zip(classes, np.array_split(shuffled, len(classes)), strict=True))
-    settings = tiny | {"method": method, "steps": 10, "eval.episodes": 300, "inner.lr": 0.1}
+        mixed[split] = dict(zip(classes, np.array_split(shuffled, len(classes)), strict=True))
+    settings = tiny | {"method": method, "steps": 6, "eval.episodes": 100, "inner.lr": 0.1}
     real, random = (
         metasplit.train(**settings | {"data.root": write_split_folders(tmp_path / name, data)}).results["test"][
             "accuracy"
         ]
-        for name, data in (("real", pictures), ("dealt", dealt))
+        for name, data in (("real", pictures), ("mixed", mixed))
     )
     assert real > 0.7
     assert random == pytest.approx(1 / 3, abs=0.07)

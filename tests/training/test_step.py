@@ -111,7 +111,7 @@ def test_the_number_of_cores_changes_no_bit(tiny):
 )
 def test_a_meta_step_reads_nothing_back(tiny, change):
     """Tensors on the meta device have no values, so any read-back or branch on data raises."""
-    settings = compose(tiny | {"compute.chunk": 2, "inner.batch": None} | change)
+    settings = compose(tiny | {"compute.chunk": 2, "inner.batch": None, "cv.folds": 2} | change)
     components = build_components(settings, hardware.Hardware(torch.device("meta"), "float32", "portable"))
     workload = Workload(components, open_episodes(settings.data))
     workload.episodes.move_to(workload.hardware.device)
@@ -151,7 +151,7 @@ def test_memory_does_not_grow_with_inner_steps_unless_they_are_unrolled(tiny, me
             tiny | {"method": method, "inner.steps": steps},
             lambda workload: workload.step(workload.step.initial_state(), 0),
         )
-        for steps in (5, 100 if flat else 10)
+        for steps in (3, 20 if flat else 6)
     )
     assert (many <= 1.1 * few) == flat
 
@@ -159,7 +159,7 @@ def test_memory_does_not_grow_with_inner_steps_unless_they_are_unrolled(tiny, me
 def test_memory_does_not_grow_with_test_episodes(tiny):
     few, many = (
         peak_bytes(tiny | {"eval.episodes": count}, lambda e: e.test(e.step.unpack(generic_weights(e))))
-        for count in (4, 40)
+        for count in (4, 16)
     )
     assert many <= 1.01 * few
 

@@ -62,6 +62,7 @@ short:
       steps: 300
       meta_batch: 8
       train_queries: 5
+      split_ratio: shot
       outer: {lr: 0.0003, learn_head: false}
       model: {feature_length: 10.0}
       inner: {steps: 3, lr: 0.3}

@@ -29,16 +29,9 @@ def race(
             steps = GPU_STEPS if device.type == "cuda" and way.workload else 1
             times[name].append(seconds(functools.partial(_run, way, steps), device) / steps)
     for name, way in ways.items():
-        ratios = [theirs / ours for theirs, ours in zip(times[name], times[OURS], strict=True)]
-        rate = workload.settings.meta_batch / statistics.median(times[name])
-        row: dict[str, Any] = {
-            "contender": name,
-            "tasks_per_second": rate,
-            "time_ratio": {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)},
-            "share_of_peak": rate * multiply_adds(workload, work) / peak,
-            "peak_mib": memory[name],
-            "seconds": times[name],
-        }
+        row = {"contender": name} | comparison(times[name], times[OURS], workload.settings.meta_batch)
+        rate = row["tasks_per_second"]
+        row |= {"share_of_peak": rate * multiply_adds(workload, work) / peak, "peak_mib": memory[name]}
         if way.workload:
             row["cuda_graphs"] = way.workload.executor.graph_states()
             if way.workload.hardware.kernels == "native" and workload.hardware.precision != "bfloat16":
@@ -47,6 +40,16 @@ def race(
             kernels = profiled(way.run, device)
             row |= {"launches": sum(kernel.launches for kernel in kernels), "profile": [k._asdict() for k in kernels]}
         yield row
+
+
+def comparison(own: list[float], ours: list[float], tasks: int) -> dict[str, Any]:
+    """From the seconds of each round."""
+    ratios = [one / other for one, other in zip(own, ours, strict=True)]
+    return {
+        "tasks_per_second": tasks / statistics.median(own),
+        "time_ratio": {"median": statistics.median(ratios), "min": min(ratios), "max": max(ratios)},
+        "seconds": own,
+    }
 
 
 def _warm_up(way: Contender, device: torch.device) -> float | None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from metasplit.benchmark import contenders
+from metasplit.benchmark import contenders, vectors
 from metasplit.benchmark.contenders import OURS
 from metasplit.benchmark.floor import peak_multiply_adds
 from metasplit.benchmark.pretraining import pretraining_contenders, pretraining_passes
@@ -69,6 +69,9 @@ class BenchmarkSettings(Section):
 
 
 def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
+    if not options.parts or ("plain-head" in options.parts and not options.shapes):
+        raise MetasplitError("There is nothing to time. Give at least one of parts, and of shapes.")
+    described: dict[str, str] = {}
     threads, rows, peak = torch.get_num_threads(), [], 0.0
     for name, settings in list(_cases(options)):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
@@ -78,29 +81,40 @@ def run_benchmark(options: BenchmarkSettings) -> dict[str, Any]:
             workload, shape = workloads[OURS], f"{settings.train_shape[0]}w{settings.shot}s"
             for each in workloads.values():
                 running.enter_context(each.running())
+            described = described or workload.hardware.describe()
             peak = peak or peak_multiply_adds(workload, threads)
             logger.info("Timing %s at %s", name, shape)
             first, *others = race(ways(workloads, threads), workload, work(workload), peak, options.repeats)
-            rows += [{"shape": shape, "workload": name, **row} for row in (first | agreement, *others)]
+            rows += [
+                {"shape": shape, "workload": name, "meta_batch": settings.meta_batch, **row}
+                for row in (first | agreement, *others)
+            ]
+    if "vectors" in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            workload = vectors.workload_in(Path(folder), _given(options) | {"precision": "auto"})
+            described = described or workload.hardware.describe()
+            logger.info("Timing a projection of vectors")
+            rows += vectors.race(workload, threads, options.repeats)
     return {
         "format_version": FORMAT_VERSION,
-        **workload.hardware.describe(),
+        **described,
         "threads": threads,
         "peak_multiply_adds_per_second": peak,
         "versions": versions(),
-        "settings": asdict(replace(options, meta_batch=settings.meta_batch)),
+        "settings": asdict(options),
         "rows": rows,
     }
+
+
+def _given(options: BenchmarkSettings) -> dict[str, Any]:
+    given = {key: asdict(options)[key] for key in ("device", "precision", "compute", "meta_batch")}
+    return {key: value for key, value in given.items() if value}
 
 
 def _cases(options: BenchmarkSettings) -> Iterator[tuple[str, Settings]]:
     """First what users run, and then the kernels under a plain head and many inner steps."""
     if "default" in options.parts:
-        given = {key: getattr(options, key) for key in ("device", "precision", "compute", "meta_batch")}
-        given = {key: value for key, value in given.items() if value} | {
-            "data": "mini-imagenet",
-            "data.size": options.size,
-        }
+        given = _given(options) | {"data": "mini-imagenet", "data.size": options.size}
         for method in ("train-train", "train-val"):
             yield f"default {method}", _checked(compose(given | {"method": method}), options)
         yield "default test episodes", compose(given | {"train_way": 5})
@@ -165,7 +179,9 @@ def _gpu_kernels(settings: Settings) -> list[str]:
 def _noise(settings: Settings, folder: Path) -> StoreEpisodes:
     """A store of noise: the time does not depend on what the pictures show."""
     rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
-    classes = {str(index): settings.shot + 4 for index in range(2 * settings.way)}
+    classes = {
+        str(index): settings.shot + max(4, settings.eval.test_queries) for index in range(2 * settings.train_shape[0])
+    }
 
     def images() -> Iterator[Item]:
         for _ in range(len(SPLITS) * sum(classes.values())):

@@ -3,11 +3,30 @@
 It shares no arithmetic with the meta-step, so it is also the reference that the meta-step is tested against.
 """
 
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from metasplit.benchmark.contenders import OURS
+from metasplit.benchmark.race import comparison
+from metasplit.benchmark.workload import Workload
+from metasplit.config.components import build_components
+from metasplit.config.composition import compose
 from metasplit.config.settings import Settings
+from metasplit.data.checksums import DIGEST_BYTES
+from metasplit.data.store import SPLITS, Item, Store, write_store
+from metasplit.data.store_episodes import StoreEpisodes
+from metasplit.runtime.trial import seconds
+
+BATCHED = "hand-batched loop"
+CLASSES, EXAMPLES, FEATURES = 20, 600, 384  # as in CIFAR-FS's test split, under DINOv2
+STEPS, EPISODES = 20, 2000  # in one timing
 
 
 class BatchedLoop:
@@ -52,3 +71,51 @@ class BatchedLoop:
         wanted = torch.eye(way).to(x).repeat(len(x), x.shape[1] // way, 1) - 1 / way
         system = inner @ inner.mT + n1 * self.settings.lam * torch.eye(n1).to(x)
         return outer @ inner.mT @ torch.linalg.solve(system, wanted[:, :n1]), wanted[:, n1:]
+
+
+def workload_in(folder: Path, given: Mapping[str, Any]) -> Workload:
+    """The default `train-val` at ten ways, on a store of noise."""
+    task = {
+        "data": "arrays",
+        "data.shape": [FEATURES],
+        "method": "train-val",
+        "way": 10,
+        "shot": 5,
+        "eval.episodes": EPISODES,
+    }
+    settings, rng = compose(task | dict(given)), np.random.default_rng(0)
+    noise = rng.standard_normal((len(SPLITS) * CLASSES * EXAMPLES, FEATURES), np.float32)
+    items = (Item("noise", vector, rng.bytes(DIGEST_BYTES)) for vector in noise)
+    classes = {split: {f"{split} {index}": EXAMPLES for index in range(CLASSES)} for split in SPLITS}
+    write_store(folder / "store", classes, items, {"form": "noise"})
+    return Workload(build_components(settings), StoreEpisodes(Store(folder / "store"), settings.data))
+
+
+def race(workload: Workload, threads: int, repeats: int) -> Iterator[dict[str, Any]]:
+    """Whole steps, and a whole test, each with its sampling."""
+    settings, device, numbers = workload.settings, workload.hardware.device, itertools.count()
+    state, episodes = workload.step.initial_state(), settings.eval.episodes
+    vectors = torch.randn(CLASSES, EXAMPLES, FEATURES).to(state.w0)
+    loop = BatchedLoop(vectors, settings, workload.components.algorithm.n1)
+    timed: dict[tuple[str, int], dict[str, Callable[[], object]]] = {
+        ("vectors: train-val", STEPS * settings.meta_batch): {
+            OURS: lambda: [workload.step(state, next(numbers)) for _ in range(STEPS)],
+            BATCHED: lambda: [loop.step() for _ in range(STEPS)],  # type: ignore[func-returns-value]
+        },
+        ("vectors: test episodes", episodes): {
+            OURS: lambda: workload.test(workload.step.unpack(state.w0)),
+            BATCHED: lambda: loop.test(episodes),
+        },
+    }
+    with workload.running():
+        torch.set_num_threads(threads)
+        for (name, tasks), ways in timed.items():
+            rounds = [{way: seconds(run, device) for way, run in ways.items()} for _ in range(repeats + 1)][1:]
+            for way in ways:
+                compared = comparison([one[way] for one in rounds], [one[OURS] for one in rounds], tasks)
+                yield {
+                    "shape": "10w5s",
+                    "workload": name,
+                    "meta_batch": settings.meta_batch,
+                    "contender": way,
+                } | compared

@@ -1,6 +1,7 @@
 """usage: metasplit benchmark [key=value ...]
 
-Times meta-steps, test episodes and pre-training beside a plain PyTorch loop, and beside torchopt if it is installed.
+Times meta-steps and test episodes beside a plain PyTorch loop, and beside torchopt if it is installed. The `parts` are
+the default recipe, Conv-4 under a plain head with its pre-training, and a projection of vectors.
 On a GPU it times both sets of kernels, with and without graphs, and writes a profile beside `output`."""
 
 from collections.abc import Sequence
@@ -23,17 +24,17 @@ def main(arguments: Sequence[str]) -> None:
     report = run_benchmark(options)
     write_output(output, json_bytes(report))
     print(_times(report).text())
-    checks = [row["disagreement"] for row in report["rows"] if "disagreement" in row]
-    exact, timed = (max(max(check[kind].values()) for check in checks) for kind in ("float64", "timed"))
-    brackets = "; in brackets are those that the C kernels really do" * any(
-        "executed_share_of_peak" in row for row in report["rows"]
-    )
-    print(
-        f"\nThe meta-gradients agree to {exact:.1g} in float64, and to {timed:.1g} in {report['precision']}.\n"
-        f"The measured peak is {report['peak_multiply_adds_per_second'] / 1e9:.0f} billion multiply-adds a second, "
-        f"without AMX or tensor cores. A share counts those of direct convolutions{brackets}.\n"
-        f"kernels: {report['kernels']}. {report['kernels_reason']}\nfile: {options.output}"
-    )
+    if checks := [row["disagreement"] for row in report["rows"] if "disagreement" in row]:
+        exact, timed = (max(max(check[kind].values()) for check in checks) for kind in ("float64", "timed"))
+        has_brackets = any("executed_share_of_peak" in row for row in report["rows"])
+        print(
+            f"\nThe meta-gradients agree to {exact:.1g} in float64, and to {timed:.1g} in {report['precision']}.\n"
+            f"The measured peak is {report['peak_multiply_adds_per_second'] / 1e9:.0f} billion multiply-adds a second, "
+            "without AMX or tensor cores. A share counts those of direct convolutions"
+            f"{'; in brackets are those that the C kernels really do' * has_brackets}.\n"
+            f"kernels: {report['kernels']}. {report['kernels_reason']}"
+        )
+    print(f"file: {options.output}")
     if profiles := [_profile(row).text() for row in report["rows"] if "profile" in row]:
         write_output(output.with_suffix(".profile.txt"), "\n\n".join([*profiles, ""]).encode())
         print(f"profile: {output.with_suffix('.profile.txt')}")
@@ -43,7 +44,7 @@ def _times(report: dict[str, Any]) -> Table:
     settings = report["settings"]
     title = (
         f"{report['hardware']}, {report['threads']} threads, torch {report['versions']['torch']}, "
-        f"{report['precision']}, {report['kernels']} kernels; {settings['meta_batch']} tasks a step, "
+        f"{report['precision']}, {report['kernels']} kernels; "
         f"median of {settings['repeats']}"
     )
     header = ["shape", "workload", "contender", "tasks/s", "time ÷ metasplit's", "share of peak", "peak MiB"]
@@ -53,9 +54,10 @@ def _times(report: dict[str, Any]) -> Table:
             *(row[key] for key in ("shape", "workload", "contender")),
             f"{row['tasks_per_second']:.2f}",
             "{median:.2f} ({min:.2f} to {max:.2f})".format(**row["time_ratio"]),
-            f"{row['share_of_peak']:.0%}" + (f" ({share:.0%})" if (share := row.get("executed_share_of_peak")) else ""),
-            "" if row["peak_mib"] is None else f"{row['peak_mib']:.0f}",
-            *([str(row["launches"]), ", ".join(row.get("cuda_graphs", []))] if on_gpu else []),
+            (f"{row['share_of_peak']:.0%}" if "share_of_peak" in row else "")
+            + (f" ({share:.0%})" if (share := row.get("executed_share_of_peak")) else ""),
+            "" if row.get("peak_mib") is None else f"{row['peak_mib']:.0f}",
+            *([str(row.get("launches", "")), ", ".join(row.get("cuda_graphs", []))] if on_gpu else []),
         ]
         for row in report["rows"]
     ]

@@ -92,6 +92,13 @@ class EpisodeSource(ABC):
         """
         return self
 
+    def through(self, function: Callable[[Tensor], Tensor], split: str, most: int) -> "EpisodeSource | None":
+        """The split's episodes, after each of its examples has passed `function` once, as the inputs of one task.
+
+        None if it has more than `most` examples, or no list of them.
+        """
+        return None
+
     def training_images(self) -> int:
         """How many examples the training classes have. Data that has only tasks has none."""
         return 0

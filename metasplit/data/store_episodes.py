@@ -3,7 +3,7 @@
 import copy
 import functools
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class StoreEpisodes(EpisodeSource):
         self._settings = settings
         self.array_shape = None if store.has_pictures else store.examples.shape[1:]
         self._resident: Tensor | None = None
+        self._places: np.ndarray | None = None  # of the rows in `_resident`, where that has only some
         names = {split: np.array(list(store.classes[split]), dtype=object) for split in SPLITS}
         self._names, self._starts, self._sizes = (
             {**each, ALL: np.concatenate([each[split] for split in SPLITS])}
@@ -139,6 +140,17 @@ class StoreEpisodes(EpisodeSource):
         inputs = self._inputs(rows, turns, augment, generators)
         return Batch(inputs, round_robin_labels(len(indices), shape, self.device))
 
+    def through(self, function: Callable[[Tensor], Tensor], split: str, most: int) -> "StoreEpisodes | None":
+        if self._sizes[split].sum() > most:
+            return None
+        rows = np.concatenate([self._rows(split, index) for index in range(len(self._names[split]))])
+        parts = np.split(rows, range(0, len(rows), 64 if self.store.has_pictures else 1024)[1:])
+        mapped = copy.copy(self)
+        mapped._resident = torch.cat([function(self._inputs(part[None], None, None, []))[0] for part in parts])
+        mapped._places = np.zeros(len(self.store.examples), np.int64)
+        mapped._places[rows] = np.arange(len(rows))
+        return mapped
+
     def training_images(self) -> int:
         return int(self._sizes["train"].sum())
 
@@ -158,7 +170,12 @@ class StoreEpisodes(EpisodeSource):
     def _inputs(
         self, rows: np.ndarray, turns: np.ndarray | None, augment: str | None, generators: list[np.random.Generator]
     ) -> Tensor:
-        images = self._send(self.store.examples[rows]) if self._resident is None else self._resident[self._send(rows)]
+        rows = rows if self._places is None else self._places[rows]
+        images = (
+            self._send(self.store.examples[rows])
+            if self._resident is None
+            else _rows_of(self._resident, self._send(rows))
+        )
         if turns is not None:
             images = rotate(images, self._send(turns))
         if augment is None or not self.store.has_pictures:
@@ -177,6 +194,10 @@ class StoreEpisodes(EpisodeSource):
         # A prefix of a permutation, so that asking for more queries leaves the support as it is.
         rows = np.stack([rng.permutation(self._rows(split, c))[: shape.per_class] for c in classes], axis=1)
         return rows.ravel(), np.tile(turns, shape.per_class)
+
+
+def _rows_of(table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 @functools.lru_cache(maxsize=4)

@@ -11,8 +11,9 @@ from metasplit.meta.algorithm import Algorithm
 from metasplit.meta.carried import CarriedMoment
 from metasplit.meta.rules import Envelope, Implicit
 from metasplit.meta.task import Outcome, Task
+from metasplit.models.backbone import Backbone
 from metasplit.models.base import Model, Weights
-from metasplit.models.dense import PROJECTION, Projection
+from metasplit.models.dense import PROJECTION, HeadAlone, Projection
 from metasplit.models.layout import Layout, resize_head
 from metasplit.models.objective import ModelObjective, Network
 from metasplit.models.projected_ridge import summed_gradient
@@ -73,6 +74,21 @@ class MetaModel:
         other = copy.copy(self)
         other.model, other._network = model, self._network._replace(model=model)
         return other
+
+    def head_alone(self) -> "MetaModel | None":
+        """What adapts and scores as this does, given the features at w0. None unless those are all that it needs."""
+        model, algorithm = self.model, self.algorithm
+        has_other_state = self.carried_size or (self._state_layout.size and algorithm.method.uses_inner_loop)
+        if model.uses_batch_statistics or not (model.has_features and algorithm.keeps_backbone) or has_other_state:
+            return None
+        head = HeadAlone({name: torch.zeros(self.layout.shapes[name]) for name in model.head})
+        return MetaModel(head, algorithm, self.way, self.device, self._dtype, True, self._network.transforms)
+
+    @torch.no_grad()
+    def features(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        """The backbone's output at w0, before any transform."""
+        w0 = self._divide(parameters.expand(len(inputs), -1))[0]
+        return Backbone(self.model, self.layout, inputs, self._reduced, None).features(w0)
 
     def pack(self, learned: Learned, seed: int = 0) -> Tensor:
         """The parameters, from a head of any size. State that `learned` lacks starts afresh, from `seed`."""

@@ -21,6 +21,7 @@ from metasplit.runtime.executor import Executor
 from metasplit.runtime.processes import Processes
 
 TRANSDUCTIVE = "_transductive"  # ends the name of a score under the paper's protocol
+MOST_FEATURES = 2**27  # numbers that are kept of a split
 
 
 class Scores(NamedTuple):
@@ -53,9 +54,11 @@ class Scorer:
         batches = max(1, min(wanted, room))
         self.shape = Shape(self._way, self._shot + batches * self._settings.queries)
         self._draw = functools.partial(episodes.draw, split, self._settings.seed, shape=self.shape)
+        head = None if meta_model.model.is_frozen else meta_model.head_alone()
+        self._of_head = Scorer(head, episodes, executor, split, support, settings) if head else None
 
     def __call__(self, learned: Learned, between_blocks: Callable[[], None] = lambda: None) -> Scores:
-        parameters, count = self.meta_model.pack(learned), self._count
+        score, count = self._scoring_function(learned), self._count
         block = 4 * self.tasks_at_once()
         values: dict[str, list[float]] = {}
         quiet = not self._processes.is_rank_zero
@@ -63,7 +66,7 @@ class Scorer:
             for start in range(0, count, block):
                 between_blocks()
                 indices = range(start, min(start + block, count))
-                for name, scores in self.score(parameters, indices).items():
+                for name, scores in score(indices).items():
                     if not all(map(math.isfinite, scores)):
                         raise MetasplitError(
                             f"The inner loop diverged on a {self._split} episode. Lower inner.lr, or else outer.lr."
@@ -72,6 +75,19 @@ class Scorer:
                 progress.update(len(indices))
         other = {name: values.pop(name + TRANSDUCTIVE) for name in list(values) if name + TRANSDUCTIVE in values}
         return Scores(self._summary(values), values, Scores(self._summary(other), other) if other else None)
+
+    def _scoring_function(self, learned: Learned) -> Callable[[Sequence[int]], dict[str, list[float]]]:
+        """Where only the head adapts, an example that comes up in many episodes passes the backbone once."""
+        parameters = self.meta_model.pack(learned)
+        if (alone := self._of_head) is not None:
+            head = {name: learned.weights[name] for name in alone.meta_model.model.head}
+            drawn = self._count * math.prod(self.shape) // self._processes.count
+            most = min(drawn // 2, MOST_FEATURES // next(iter(head.values())).shape[-1])
+            features = functools.partial(self.meta_model.features, parameters)
+            if episodes := self._episodes.through(features, self._split, most):
+                alone._draw = functools.partial(episodes.draw, self._split, self._settings.seed, shape=self.shape)
+                return functools.partial(alone.score, alone.meta_model.pack(Learned(head, learned.state)))
+        return functools.partial(self.score, parameters)
 
     def tasks_at_once(self) -> int:
         """In all processes together, so it is the same in each, whatever chunk that has shrunk to."""

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import metasplit
+from metasplit.benchmark.contenders import generic_weights
 from metasplit.benchmark.vectors import BatchedLoop
 from metasplit.benchmark.workload import Workload
 from metasplit.config.components import build_components
 from metasplit.config.composition import compose
 from metasplit.data.sampled_episodes import SampledEpisodes
 from metasplit.models.meta_model import MetaModel
-from tests.helpers import relative_error
+from tests.helpers import relative_error, workload_of
 
 
 def clusters(split, rng, way, count):
@@ -89,3 +90,15 @@ def test_mamls_gradient_is_that_of_finite_differences(function, model):
 def test_a_model_or_method_that_does_not_suit_the_data_is_refused(tiny, settings, message):
     with pytest.raises(metasplit.MetasplitError, match=message):
         metasplit.train(**({} if "data" in settings else tiny) | settings)
+
+
+@pytest.mark.parametrize("method", ["train-val", "anil", "protonet", "r2d2"])
+def test_scoring_on_features_that_are_computed_once_gives_the_plain_scores(tiny, method):
+    ridge = {"inner.optimizer": "ridge"} if method == "train-val" else {}
+    workload = workload_of(tiny | ridge | {"method": method, "model": "mlp", "precision": "float64", "way": 2})
+    w0 = generic_weights(workload)
+    plain, calls = workload.test.score(w0, range(8)), []
+    features = workload.components.model.features
+    workload.components.model.features = lambda *given: calls.append(given[1].shape[1]) or features(*given)
+    assert workload.test(workload.step.unpack(w0)).episodes["loss"] == pytest.approx(plain["loss"], abs=1e-10)
+    assert sum(calls) == workload.episodes.describe()["images"]["test"]

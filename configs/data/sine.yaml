@@ -8,7 +8,7 @@ data:
 shot: 10
 train_queries: 10
 split_ratio: shot
-steps: 5000
+steps: 2000
 meta_batch: 25
 lam: 2.0
 inner:

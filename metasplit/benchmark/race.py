@@ -29,7 +29,8 @@ def race(
             steps = GPU_STEPS if device.type == "cuda" and way.workload else 1
             times[name].append(seconds(functools.partial(_run, way, steps), device) / steps)
     for name, way in ways.items():
-        row = {"contender": name} | comparison(times[name], times[OURS], workload.settings.meta_batch)
+        row: dict[str, Any] = {"contender": name}
+        row |= comparison(times[name], times[OURS], workload.settings.meta_batch)
         rate = row["tasks_per_second"]
         row |= {"share_of_peak": rate * multiply_adds(workload, work) / peak, "peak_mib": memory[name]}
         if way.workload:

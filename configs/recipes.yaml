@@ -20,7 +20,7 @@ short:
       inner: {lr: auto, steps: auto}
       cg: {steps: auto, damping: 0.0}
       eval: {inner_steps: auto}
-      data: {augment: true}
+      data: {augment: auto}  # true, unless model.adapt=[] freezes the model
       outer: &muon {optimizer: muon, lr: 0.006, weight_decay: 0.05}
   - data: [folder]
     method: *penalised
@@ -94,7 +94,7 @@ short:
 paper:
   - data: *images
     set:
-      data: {augment: true}
+      data: {augment: auto}  # true, unless model.adapt=[] freezes the model
       train_way: 20
       steps: 4000
       outer: *muon

@@ -4,19 +4,23 @@ These names are the public interface, with those in `__all__` of `metasplit.meta
 `metasplit.learn2learn`. Everything else may change between releases.
 """
 
-from metasplit.api import Run, evaluate, load_run, predict, report, train
+from metasplit.api import Run, evaluate, fit, load_run, predict, report, train
 from metasplit.data.sampled_episodes import Episodes
 from metasplit.errors import MetasplitError
+from metasplit.scoring.classifier import Classifier, load_classifier
 from metasplit.scoring.prediction import Prediction
 from metasplit.training.meta_learner.learner import MetaLearner
 
 __all__ = [
+    "Classifier",
     "Episodes",
     "MetaLearner",
     "MetasplitError",
     "Prediction",
     "Run",
     "evaluate",
+    "fit",
+    "load_classifier",
     "load_run",
     "predict",
     "report",

@@ -17,8 +17,10 @@ from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import merge
-from metasplit.scoring.adaptation import adapted_module
-from metasplit.scoring.prediction import Prediction, classify
+from metasplit.scoring.adapted_module import adapted_module
+from metasplit.scoring.classifier import Classifier, fit_classifier
+from metasplit.scoring.examples import query_files
+from metasplit.scoring.prediction import Prediction
 from metasplit.scoring.rescoring import rescore
 from metasplit.training.extension import extended_settings
 from metasplit.training.trainer import run_training
@@ -41,6 +43,7 @@ class Run:
     def adapt(self, images: Tensor, labels: Tensor | Sequence[int] | Sequence[str], **settings: Any) -> nn.Module:
         """An inductive classifier for these classes. Images are floats from 0 to 1, as (N, C, H, W).
 
+        A run with an encoder takes RGB images of any size, and a run on arrays takes such arrays.
         Labels are the numbers from 0, or names. Output k of the module stands for its `classes[k]`.
         """
         return adapted_module(RunFolder(self.path), images, labels, settings)
@@ -86,11 +89,23 @@ def evaluate(
     return rescore(user_path("run", run), split, settings, _source_of(episodes), file)
 
 
-def predict(run: Run | str | Path, support: str | Path, query: str | Path, **settings: Any) -> list[Prediction]:
-    """Adapts on `support`, which has a folder of images for each class, and labels each image in `query`."""
-    return classify(
-        RunFolder(user_path("run", run)), user_path("support", support), user_path("query", query), settings
-    )
+def fit(support: str | Path, run: Run | str | Path | None = None, **settings: Any) -> Classifier:
+    """`support` has a folder of images for each class. Without a run, they go through `encoder="dinov2"`."""
+    folder = None if run is None else RunFolder(user_path("run", run))
+    return fit_classifier(user_path("support", support), folder, settings)
+
+
+def predict(
+    run: Run | str | Path | None = None,
+    support: str | Path | None = None,
+    query: str | Path | None = None,
+    **settings: Any,
+) -> list[Prediction]:
+    """Fits a classifier on `support`, as `fit` does, and labels each image in `query`."""
+    if support is None or query is None:
+        raise MetasplitError("Give support= and query=. Without a run, both need their keywords.")
+    files = query_files(user_path("query", query))  # a wrong path should not wait for the fit
+    return fit(support, run, **settings).predict_files(files)
 
 
 def report(

@@ -16,6 +16,8 @@ PATH_KEYS = (
     "runs",
     "support",
     "query",
+    "classifier",
+    "save",
     "output",
     "out",
     "init_from",

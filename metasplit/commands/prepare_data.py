@@ -9,11 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.commands.arguments import parse
+from metasplit.config.components import encoder_of
 from metasplit.config.composition import compose
 from metasplit.data.download import download
 from metasplit.data.preparation import download_folder, open_store
 from metasplit.data.summary import save_contact_sheet, summarise
 from metasplit.errors import MetasplitError
+from metasplit.runtime.hardware import resolve_device
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -28,7 +30,8 @@ def main(arguments: Sequence[str]) -> None:
             raise MetasplitError("download=true writes under data.cache, never into data.root. Drop one of the two.")
         download(data.name, download_folder(data), mirror and str(mirror))
         data = replace(data, root=str(download_folder(data)))
-    store = open_store(data, look_again=True)
-    sheet = Path(data.cache).expanduser() / f"{data.name}-{store.fingerprint}.png"
-    save_contact_sheet(store, sheet)
-    print(f"{summarise(data.name, store)}\nstore: {store.folder}\ncontact sheet: {sheet}")
+    store = open_store(data, look_again=True, encoder=encoder_of(settings, resolve_device(settings.device)))
+    print(f"{summarise(data.name, store)}\nstore: {store.folder}")
+    if store.has_pictures:
+        save_contact_sheet(store, sheet := Path(data.cache).expanduser() / f"{data.name}-{store.fingerprint}.png")
+        print(f"contact sheet: {sheet}")

@@ -25,13 +25,19 @@ EPOCHS, FEWEST_STEPS, VALIDATIONS = 50.0, 100, 4  # recipe=paper passes 50 times
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
-    """From nested values. The `DERIVED` may be `auto`, `steps` may be `up-to-N`, and `data.size` `pretrained-or-N`."""
+    """From nested values, in which some may be left open.
+
+    The `DERIVED` and `data.augment` may be `auto`, `steps` may be `up-to-N`, and `data.size` `pretrained-or-N`.
+    """
     flat = flatten(values)
     if size := re.fullmatch(r"pretrained-or-([0-9]{1,15})", str(flat.get("data.size"))):
         values = merge(values, {"data.size": pretrained_size(build(ModelSettings, values["model"])) or int(size[1])})
     if budget := re.fullmatch(r"up-to-([0-9]{1,15})", str(flat.get("steps"))):
         values = merge(values, {"steps": int(budget[1]), "most_epochs": flat.get("most_epochs") or EPOCHS})
     usual = flatten(asdict(Settings()))
+    if flat.get("data.augment") == AUTO:  # a frozen model's features are kept, and an augmented picture has new ones
+        is_frozen = flat.get("model.adapt") in ([], ()) and not flat.get("model.shared")
+        values = merge(values, {"data.augment": not is_frozen})
     open_keys = {key: usual[key] for key in DERIVED if flat.get(key) == AUTO}
     settings = build(Settings, merge(values, open_keys))
     if not open_keys or (length := settings.model.feature_length) is None:

@@ -9,14 +9,17 @@ import torch
 from metasplit.config.checks import check_memory
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
+from metasplit.errors import MetasplitError
 from metasplit.meta.algorithm import Algorithm, find_rule, make_algorithm, make_method
 from metasplit.meta.splits import SplitRequest
 from metasplit.models.base import Model
 from metasplit.models.conv4 import Conv4Shape
+from metasplit.models.encoders import TimmEncoder
 from metasplit.models.meta_model import MetaModel
 from metasplit.models.plain_conv4 import last_side
-from metasplit.models.registry import Context, build_model
+from metasplit.models.registry import FOR_PICTURES, Context, build_model
 from metasplit.models.transforms import Transforms
+from metasplit.paths import user_path
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.hardware import Hardware, resolve_hardware
 from metasplit.runtime.numerics import numerics
@@ -74,6 +77,24 @@ def model_of(settings: Settings, hardware: Hardware, seed: int, trained: bool) -
     inputs = data.channels, data.size, data.array_shape, data.outputs
     place = hardware.device, hardware.activation_dtype, hardware.kernels
     return build_model(settings.model, Context(*inputs, seed, *place, trained, settings.compute.chunk))
+
+
+def encoder_of(settings: Settings, device: torch.device) -> TimmEncoder | None:
+    """The one that the data set's pictures go through, if any."""
+    data, model = settings.data, settings.model
+    if not settings.encoder.name:
+        return None
+    if data.is_given:
+        raise MetasplitError(
+            "An encoder cannot take a program's `episodes`. Encode them there, or use metasplit.prepare."
+        )
+    if not data.has_store or data.name == "arrays":
+        raise MetasplitError(f"data={data.name} has no pictures for an encoder. Set encoder=none.")
+    if model.is_built_in(*FOR_PICTURES):
+        raise MetasplitError(
+            f"model={model.name} takes pictures, and an encoder gives vectors. Drop model=, or set encoder=none."
+        )
+    return TimmEncoder(settings.encoder, device, user_path("data.cache", data.cache))
 
 
 def hardware_of(settings: Settings, trained_in: str | None = None) -> Hardware:

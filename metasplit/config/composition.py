@@ -91,9 +91,11 @@ def departures(settings: Settings, choices: Mapping[str, str]) -> dict[str, Any]
         changes = {key: value for key, value in changes.items() if key != "most_epochs" or value}
     if settings.model.is_built_in("timm"):  # whose default depends on its name
         changes["data.size"] = settings.data.size
-    leading = {key: wanted[key] for key in ("lam", "model.feature_length", "way", "train_way")}
+    leading = {
+        key: wanted[key] for key in ("lam", "model.feature_length", "way", "train_way", "model.adapt", "model.shared")
+    }
     following = flatten(asdict(compose({**choices, **leading})))
-    changes |= {key: wanted[key] for key in DERIVED if wanted[key] != following[key]}
+    changes |= {key: wanted[key] for key in (*DERIVED, "data.augment") if wanted[key] != following[key]}
     return {key: wanted[key] for key in wanted if key in changes}
 
 

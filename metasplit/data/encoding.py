@@ -6,7 +6,7 @@ stopped, and new pictures or another split of the classes cost only what is new.
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -45,7 +45,7 @@ class _Waiting(NamedTuple):
     """The digest with the picture's width, which its bytes do not show."""
 
 
-def encoded(rows: Sequence[Row], encoder: Encoder, memory: Path) -> Iterator[Item]:
+def encoded(rows: Sequence[Row], encoder: Encoder, memory: Path) -> Generator[Item, None, None]:
     """Each row's vector. `memory` is the file of those that this encoder has already given."""
     try:
         with locked(memory.with_suffix(".lock")), contextlib.closing(sqlite3.connect(memory)) as database:

@@ -62,6 +62,8 @@ class EpisodeSource(ABC):
     """Whether validation and tests pass over pictures that the data holds more than once."""
     scores_copies = False
     """Whether they have many such pictures, which raise the scores."""
+    is_encoded = False
+    """Whether its examples are an encoder's vectors."""
     array_shape: tuple[int, ...] | None = None
     """Of one example. None for pictures, which run from 0 to 255 as (rows, columns, channels)."""
 
@@ -79,6 +81,10 @@ class EpisodeSource(ABC):
     @abstractmethod
     def capacity(self, split: str) -> tuple[Shape, str]:
         """The largest episode that a split can always give, and the name of the class that limits it."""
+
+    def first_episode(self, split: str, seed: int, shape: Shape) -> bytes:
+        """The first episode's content, which vouches for the sampler."""
+        return self.draw(split, seed, [0], shape).inputs.cpu().numpy().tobytes()
 
     def classes(self, split: str) -> list[DataClass]:
         """Those that the split (or ALL) draws from, in order and without rotations. Empty where they are not known."""

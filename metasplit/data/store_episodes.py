@@ -27,6 +27,7 @@ class StoreEpisodes(EpisodeSource):
         self.store, self.fingerprint = store, store.fingerprint
         self._settings = settings
         self.array_shape = None if store.has_pictures else store.examples.shape[1:]
+        self.is_encoded = bool(store.manifest.encoder)
         self._resident: Tensor | None = None
         self._places: np.ndarray | None = None  # of the rows in `_resident`, where that has only some
         names = {split: np.array(list(store.classes[split]), dtype=object) for split in SPLITS}
@@ -54,7 +55,7 @@ class StoreEpisodes(EpisodeSource):
         if not len(names := self._names[split]):
             return Shape(0, 0), ""
         sizes = np.array([len(self._rows(split, index)) for index in range(len(names))])
-        return Shape(len(names) * self._turns(split), int(sizes.min())), names[sizes.argmin()]
+        return Shape(len(names) * self.turns(split), int(sizes.min())), names[sizes.argmin()]
 
     def classes(self, split: str) -> list[DataClass]:
         rows = map(range, self._starts[split], self._starts[split] + self._sizes[split])
@@ -131,13 +132,9 @@ class StoreEpisodes(EpisodeSource):
         return set(self.store.digests(range(self.training_images()))) if self.store.manifest.duplicates else set()
 
     def draw(self, split: str, seed: int, indices: Sequence[int], shape: Shape) -> Batch:
-        seed += self._seed_offsets.get(split, 0)
-        generators = [episode_generator(split, seed, index) for index in indices]
-        chosen = [self._choose(rng, split, shape) for rng in generators]
-        rows = np.stack([rows for rows, _ in chosen])
-        turns = np.stack([turns for _, turns in chosen]) if self._turns(split) > 1 else None
+        rows, turns, generators = self.choose(split, seed, indices, shape)
         augment = "shift" if split == "train" and self._settings.augment else None
-        inputs = self._inputs(rows, turns, augment, generators)
+        inputs = self._inputs(rows, turns if self.turns(split) > 1 else None, augment, generators)
         return Batch(inputs, round_robin_labels(len(indices), shape, self.device))
 
     def through(self, function: Callable[[Tensor], Tensor], split: str, most: int) -> "StoreEpisodes | None":
@@ -151,6 +148,23 @@ class StoreEpisodes(EpisodeSource):
         mapped._places[rows] = np.arange(len(rows))
         return mapped
 
+    def choose(
+        self, split: str, seed: int, indices: Sequence[int], shape: Shape
+    ) -> tuple[np.ndarray, np.ndarray, list[np.random.Generator]]:
+        """Each episode's rows of the store, their quarter turns, and the generator that goes on to augment them."""
+        generators = [episode_generator(split, seed + self._seed_offsets.get(split, 0), index) for index in indices]
+        rows, turns = zip(*(self._choose(rng, split, shape) for rng in generators), strict=True)
+        return np.stack(rows), np.stack(turns), generators
+
+    def rows_of(self, split: str) -> np.ndarray:
+        """All that its episodes draw from, in ascending order."""
+        return np.sort(np.concatenate([self._rows(split, index) for index in range(len(self._names[split]))]))
+
+    def first_episode(self, split: str, seed: int, shape: Shape) -> bytes:
+        if self.is_encoded:  # devices round the vectors differently, and the fingerprint tells what is in each row
+            return self.choose(split, seed, [0], shape)[0].astype("<i8").tobytes()
+        return super().first_episode(split, seed, shape)
+
     def training_images(self) -> int:
         return int(self._sizes["train"].sum())
 
@@ -162,7 +176,7 @@ class StoreEpisodes(EpisodeSource):
             rows[epochs == epoch] = _shuffled(self.training_images(), seed, int(epoch))[places[epochs == epoch]]
         starts = self._starts["train"]
         labels, turns = starts.searchsorted(rows, side="right") - 1, None  # the training split comes first in a store
-        if self._turns("train") > 1:
+        if self.turns("train") > 1:
             turns = np.stack([rng.integers(TURNS, size=count) for rng in generators])
             labels += len(starts) * turns
         return Batch(self._inputs(rows, turns, augment, generators), self._send(labels))
@@ -184,13 +198,13 @@ class StoreEpisodes(EpisodeSource):
         count, size = images.shape[1:3]
         return apply(images, self._send(np.stack([draw(rng, count, size, mirrors) for rng in generators])))
 
-    def _turns(self, split: str) -> int:
+    def turns(self, split: str) -> int:
         return TURNS if split == "train" and self._settings.rotations and self.store.has_pictures else 1
 
     def _choose(self, rng: np.random.Generator, split: str, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """Rows of the store and quarter turns. The classes come in random order, which makes their labels fresh."""
         count = len(self._names[split])
-        turns, classes = np.divmod(rng.choice(count * self._turns(split), shape.way, replace=False), count)
+        turns, classes = np.divmod(rng.choice(count * self.turns(split), shape.way, replace=False), count)
         # A prefix of a permutation, so that asking for more queries leaves the support as it is.
         rows = np.stack([rng.permutation(self._rows(split, c))[: shape.per_class] for c in classes], axis=1)
         return rows.ravel(), np.tile(turns, shape.per_class)

@@ -64,6 +64,7 @@ class EncoderSettings(Section):
     prefix = "encoder."
     name: str | None = setting(None, WEIGHTS)
     size: Annotated[PositiveCount, limit(2048)] | None = setting(None, WEIGHTS)  # None is the encoder's own
+    fingerprint: str | None = setting(None, WEIGHTS)  # of its weights; a run fills it in, and then refuses others
 
     def __post_init__(self) -> None:
         if self.name in SHORT_NAMES:

@@ -36,7 +36,7 @@ def card_text(name: str, settings: Settings, card: dict[str, Any]) -> str:
         f"That took {card['seconds']:,.0f} s on {card['hardware']}: {card['tasks']:,} tasks{images}. "
         + (KEPT_THE_START if kept_the_start(card) else f"Validation chose step {card['best_step']:,}."),
         f"The data is `{data.name}`, with the fingerprint `{card['data_fingerprint']}`."
-        + (f" Its images are {data.size}×{data.size}, and its classes are {counts}." if counts else "")
+        + (f" Its {_examples(settings)}, and its classes are {counts}." if counts else "")
         + " These are not the standard classes, images or size." * (details.get("standard") is False),
         "## Scores",
         _scores(card, numbered),
@@ -70,6 +70,13 @@ def command_of(settings: Settings) -> str:
     return shlex.join(["metasplit", "train", *min(sorted(commands), key=len)])
 
 
+def _examples(settings: Settings) -> str:
+    data, encoder = settings.data, settings.encoder
+    if encoder.name:
+        return f"images went through the encoder `{encoder.name}` at {encoder.size}×{encoder.size}"
+    return f"examples have the shape {data.array_shape}" if data.array_shape else f"images are {data.size}×{data.size}"
+
+
 def _scores(card: dict[str, Any], numbered: list[str]) -> str:
     """A score names those of the `numbered` warnings that it has."""
     own = [card | {"split": split} for split in ("val", "test") if card[split]]
@@ -101,6 +108,12 @@ def _figure(scores: dict[str, Any]) -> str:
 
 def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
     model, data, parts = settings.model, settings.data, []
+    if settings.encoder.name:
+        parts.append(
+            "The weights take the encoder's vectors: what timm's model gives without its classifier, after the "
+            "resizing, crop and normalisation of its own configuration. The encoder's weights are not in this folder. "
+            f"Their fingerprint is `{settings.encoder.fingerprint}`, and others are refused."
+        )
     if model.is_built_in("conv4"):
         is_ridge = not head_of(settings.inner).takes_steps and settings.method.rule in ("envelope", "implicit")
         classifies = is_ridge and not (settings.outer.learn_head or card["identity"].get("init_from"))

@@ -67,9 +67,9 @@ class Checkpoint:
     def exported(folder: Path, card: dict[str, Any]) -> "Checkpoint":
         """What `export` wrote, with the card that describes it."""
         try:
-            weights = _load(folder / EXPORTED_WEIGHTS)
+            weights = load_checked(folder / EXPORTED_WEIGHTS)
             fixed = {name: weights.pop(name) for name in card["fixed"]}
-            state = _load(folder / EXPORTED_STATE) if card["has_method_state"] else {}
+            state = load_checked(folder / EXPORTED_STATE) if card["has_method_state"] else {}
             if weights_fingerprint(weights | fixed | state) != card["weights_fingerprint"]:
                 raise ValueError("other weights")
             described = (
@@ -94,7 +94,7 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            stored = _load(path)
+            stored = load_checked(path)
             check_version(path, {"format_version": int(stored["format_version"])}, FIXED_APART_VERSION)
             if "fixed_apart" in stored:
                 stored["fixed"] = _load_fixed(path, stored["fixed_apart"])
@@ -150,22 +150,27 @@ class Resumable(Checkpoint):
 
 
 def _save(content: dict[str, Any], path: Path) -> None:
+    write_atomically(path, checked_bytes(content))
+
+
+def checked_bytes(content: dict[str, Any]) -> bytes:
+    """What `torch.save` writes, always with checksums."""
     buffer, with_checksums = io.BytesIO(), torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
         torch.save(_on_cpu(content), buffer)
     finally:
         torch.serialization.set_crc32_options(with_checksums)
-    write_atomically(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
-def _load(path: Path) -> dict[str, Any]:
+def load_checked(path: Path) -> dict[str, Any]:
     return torch.load(_verified(path), map_location="cpu", weights_only=True)
 
 
 def _load_fixed(checkpoint: Path, fingerprint: str) -> Weights:
     path = checkpoint.with_name(FIXED)
-    stored = _load(path) if path.is_file() else {}
+    stored = load_checked(path) if path.is_file() else {}
     if stored.get("fingerprint") != fingerprint:
         raise MetasplitError(
             f"{checkpoint} has its frozen weights in {FIXED}, which is missing or another run's. Restore it."

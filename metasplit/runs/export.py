@@ -23,7 +23,7 @@ def export_run(run: RunFolder, output: Path) -> None:
     refuse_inside("output", output, best.settings.data.root)
     if output.exists() and not _is_export_of(results, target) and (not output.is_dir() or any(output.iterdir())):
         raise MetasplitError(f"output={output} is already in use. Name a new or an empty folder.")
-    settings = _without_paths(best.settings)
+    settings = without_paths(best.settings)
     card = results | {
         "settings": asdict(settings),
         "weights_fingerprint": best.fingerprint,
@@ -47,7 +47,7 @@ def _is_export_of(results: dict[str, Any], folder: RunFolder) -> bool:
         return False
 
 
-def _without_paths(settings: Settings) -> Settings:
+def without_paths(settings: Settings) -> Settings:
     """An export travels, and should not tell how its author's disk is laid out."""
     data = replace(settings.data, root=None, lists=None, cache=DataSettings().cache)
     earlier = {key: Path(path).name for key in ("init_from", "extend") if (path := getattr(settings, key))}

@@ -29,6 +29,7 @@ class Leak(enum.StrEnum):
     OTHER_DATA = "weights trained on classes that were not recorded"
     FILE = "weights from a file whose classes are not known"
     CODE = "weights that the model's code loads or keeps"
+    ENCODER = "an encoder trained on pictures that are not known"
     COPIES = "weights adapted to copies of their queries"
 
 
@@ -37,6 +38,11 @@ def possible_leaks(seen: Seen, settings: Settings, episodes: EpisodeSource) -> d
     if not settings.data.has_classes:
         return {}
     leaks: dict[Leak, str | None] = {}
+    if episodes.is_encoded:
+        leaks[Leak.ENCODER] = (
+            "The encoder may have been trained on pictures of these classes, with or without their labels. Its scores "
+            "cannot be compared with those of a network trained from scratch."
+        )
     if "imagenet" in seen.outside and settings.data.name not in NOT_IN_IMAGENET:
         leaks[Leak.IMAGENET] = _imagenet_warning(settings.model, settings.data.name)
     if set(seen.unrecorded) - {episodes.fingerprint}:

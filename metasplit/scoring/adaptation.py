@@ -1,146 +1,178 @@
-"""Adapts a run's weights to a few labelled images."""
+"""Adapts a run's weights to labelled examples, and gives the result as a plain module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from metasplit.config.components import Components
 from metasplit.errors import MetasplitError
+from metasplit.models.base import Model, Weights
+from metasplit.models.given_features import GivenFeatures, linear_layer
+from metasplit.models.meta_model import Learned
 from metasplit.models.objective import ModelObjective
+from metasplit.models.own_module.batch_norm import BesideSupport
 from metasplit.models.transforms import Transforms, insert_before
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.numerics import numerics
-from metasplit.scoring.balancing import balanced_reference, balanced_tasks, levelling
+from metasplit.scoring.balancing import balanced_reference, balanced_tasks, is_balanced, levelling
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
-IMAGES_AT_ONCE = 128
+EXAMPLES_AT_ONCE = 64
+
+
+def open_classifying_run(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Components, Learned]:
+    run = Reopened(folder)
+    if not (data := run.checkpoint.settings.data).has_classes:
+        raise MetasplitError(
+            f"{folder.path} was trained on data={data.name}, which has no images or classes. Give a run on classes."
+        )
+    return run.build_components(run.settings(overrides, ADAPTATION_KEYS)), run.checkpoint.learned
+
+
+class Network(nn.Module):
+    """Gives what a classifier's head reads, and its outputs. Without a plain `head`, the outputs stand for both."""
+
+    def __init__(self, module: nn.Module, head: nn.Module | None, last: nn.Module | None) -> None:
+        super().__init__()
+        self.module, self.last = module, last
+        self._head = next((name for name, layer in module.named_modules() if layer is head), None)
+        self.runs_singly = any(isinstance(layer, BesideSupport) for layer in module.modules())
+        self.eval()
+
+    def plain(self) -> nn.Module:
+        """A module that gives the outputs alone."""
+        return self.module if self.last is None else nn.Sequential(self.module, self.last).eval()
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if self._head is None:
+            outputs = self._outputs(inputs)
+            return outputs - outputs.mean(1, keepdim=True), outputs
+        seen: list[Tensor] = []
+        with self.module.get_submodule(self._head).register_forward_pre_hook(
+            lambda _, given, named: seen.extend([*given, *named.values()]), with_kwargs=True
+        ):
+            outputs = self._outputs(inputs)
+        return (torch.cat([one[-1:] for one in seen]) if self.runs_singly else seen[0]).flatten(1), outputs
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        return self.module(inputs) if self.last is None else self.last(self.module(inputs))
 
 
 class Adapter:
-    """Its images run from 0 to 255, as (images, rows, columns, channels). Each class weighs the same."""
+    """Each class weighs the same, and batch norms keep the examples' statistics, so no query affects another."""
 
-    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
-        run = Reopened(folder)
-        self.data = run.checkpoint.settings.data
-        if self.data.array_shape or not self.data.has_classes:
-            raise MetasplitError(
-                f"{folder.path} was trained on data={self.data.name}, which has no images. Give a run on images."
-            )
-        self._components, self._learned = (
-            run.build_components(run.settings(overrides, ADAPTATION_KEYS)),
-            run.checkpoint.learned,
-        )
-        self._hardware = self._components.hardware
+    def __init__(self, components: Components, learned: Learned, inputs: Tensor, labels: Tensor) -> None:
+        """Pictures run from 0 to 255, as (examples, rows, columns, channels)."""
+        self._components, self._inputs, self._labels = components, inputs, labels
+        self._device, self._dtype = components.hardware.device, components.hardware.weight_dtype
+        self._meta_model = components.meta_model(int(labels.max()) + 1)
+        self._parameters, model = self._meta_model.pack(learned), components.model
+        self._reference = self._as_taken(inputs[balanced_reference(labels)])
+        if components.algorithm.keeps_backbone and model.has_features:  # then it runs once, for every fit
+            weights = self._meta_model.unpack(self._parameters).weights
+            backbone = plain_network(components, model, weights, self._reference, None, None)
+            self._inputs = self._run(backbone, torch.arange(len(labels)))[0]
+            self._meta_model = self._meta_model.with_model(GivenFeatures(model))
 
-    def fit(self, images: Tensor, labels: Tensor) -> None:
-        """Where the classes differ in size, the result stands for the mean of several balanced tasks' outputs.
+    def network(self) -> Network:
+        """Adapted to all the examples. It takes pictures from 0 to 1, as (N, C, H, W)."""
+        weights, centre, correction = self._adapted(torch.arange(len(self._labels)))
+        return plain_network(self._components, self._components.model, weights, self._reference, centre, correction)
 
-        It has the mean of their weights, and a last linear map restores their mean output and levels the classes.
+    def outputs(self, known: Tensor) -> tuple[Tensor, Tensor]:
+        """The features and the outputs of all the examples, after adapting to those in the rows `known`."""
+        return self._run(self._own_network(known, *self._adapted(known)), torch.arange(len(self._labels)))
+
+    def _adapted(self, rows: Tensor) -> tuple[Weights, Tensor | None, nn.Module | None]:
+        """The weights, the centre of the features, and a last layer if one is needed.
+
+        Where the classes differ in size, the result stands for the mean of several balanced tasks' outputs. It has the
+        mean of their weights, and the last layer restores their mean output and levels the classes.
         """
-        self._meta_model = self._components.meta_model(int(labels.max()) + 1)
-        self._correction: tuple[Tensor, Tensor] | None = None
-        tasks, parameters = balanced_tasks(labels), self._meta_model.pack(self._learned)
+        labels = self._labels[rows]
+        tasks, reference = rows[balanced_tasks(labels)], self._objective(rows[balanced_reference(labels)])
+        total = mean_output = torch.zeros((), dtype=self._dtype)
+        with numerics(self._components.settings.compute, self._device):
+            for support in map(self._objective, tasks):
+                with torch.enable_grad():
+                    flat = _require_finite(self._meta_model.adapt(self._parameters, support))
+                total = total + flat
+                if len(tasks) > 1:
+                    mean_output = mean_output + reference.outputs(flat, support)[0].mean(0) / len(tasks)
+            flat = total / len(tasks)
+            adapted = self._meta_model.layout.unflatten(flat[0]), self._centre(reference, flat)
+            if len(tasks) == 1:
+                return *adapted, None
+            shift = _require_finite(mean_output - reference.outputs(flat, reference)[0].mean(0))
+        if is_balanced(labels):
+            return *adapted, linear_layer(torch.eye(len(shift)).to(shift), shift)
+        matrix, bias = levelling(self._run(self._own_network(rows, *adapted, None), rows)[1] + shift, labels)
+        return *adapted, linear_layer(matrix, matrix @ shift + bias)
 
-        def examples(rows: Tensor) -> ModelObjective:
-            return self._meta_model.objective(
-                *(each[rows][None].to(self._hardware.device) for each in (images, labels))
-            )
+    def _centre(self, reference: ModelObjective, weights: Tensor) -> Tensor | None:
+        if self._components.transforms == Transforms():
+            return None
+        return self._meta_model.model.feature_mean(reference.backbone.features(weights))[0, 0]
 
-        def adapted(support: ModelObjective) -> Tensor:
-            with numerics(self._components.settings.compute, self._hardware.device), torch.enable_grad():
-                return _require_finite(self._meta_model.adapt(parameters, support))
+    def _own_network(self, rows: Tensor, weights: Weights, centre: Tensor | None, last: nn.Module | None) -> Network:
+        """One that takes the examples in the form in which they are kept here."""
+        reference = self._as_taken(self._inputs[rows[balanced_reference(self._labels[rows])]])
+        return plain_network(self._components, self._meta_model.model, weights, reference, centre, last)
 
-        if len(tasks) == 1:
-            self._support = examples(tasks[0])
-            self._weights = adapted(self._support)
-            return
-        self._support = examples(balanced_reference(labels))
-        total, outputs = torch.zeros((), dtype=parameters.dtype), []
-        for support in map(examples, tasks):
-            weights = adapted(support)
-            total = total + weights
-            outputs.append(self._outputs(self._support, weights, support))
-        self._weights = total / len(tasks)
-        shift = torch.cat(outputs).mean(0) - self._outputs(self._support, self._weights, self._support).mean(0)
-        matrix, bias = levelling(
-            torch.cat([self.logits(some) for some in images.split(IMAGES_AT_ONCE)]) + shift, labels
-        )
-        self._correction = matrix, matrix @ shift + bias
+    def _objective(self, rows: Tensor) -> ModelObjective:
+        return self._meta_model.objective(*(each[rows][None].to(self._device) for each in (self._inputs, self._labels)))
 
-    def logits(self, images: Tensor) -> Tensor:
-        """With the support's statistics, so no image affects another."""
-        images = images[None].to(self._hardware.device)
-        queries = self._meta_model.objective(images, images.new_zeros(images.shape[:2], dtype=torch.int64))
-        outputs = self._outputs(queries, self._weights, self._support)
-        return outputs if self._correction is None else F.linear(outputs, *self._correction)
+    @torch.no_grad()
+    def _run(self, network: Network, rows: Tensor) -> tuple[Tensor, Tensor]:
+        with numerics(self._components.settings.compute, self._device):
+            parts = [network(self._as_taken(self._inputs[some])) for some in rows.split(EXAMPLES_AT_ONCE)]
+        features, outputs = map(torch.cat, zip(*parts, strict=True))
+        return features, _require_finite(outputs)
 
-    def _outputs(self, queries: ModelObjective, weights: Tensor, support: ModelObjective) -> Tensor:
-        with numerics(self._components.settings.compute, self._hardware.device), torch.no_grad():
-            return _require_finite(queries.outputs(weights, support)[0])
-
-    def module(self) -> nn.Module:
-        """The same function, of (N, C, H, W) from 0 to 1."""
-        support = self._support.backbone.inputs[0].to(self._weights).permute(0, 3, 1, 2).contiguous() / 255
-        model, transforms = self._components.model, self._components.transforms
-        with numerics(self._components.settings.compute, self._hardware.device):
-            module = model.as_module(self._meta_model.layout.unflatten(self._weights[0]), support)
-            if transforms != Transforms():
-                layers = transforms.layers(model.feature_mean(self._support.backbone.features(self._weights))[0, 0])
-                insert_before(model.head[0].removesuffix(".weight"), module, layers)
-        if self._correction is not None:
-            last = nn.Linear(len(self._correction[0]), len(self._correction[0]), device="meta")
-            last.weight, last.bias = map(nn.Parameter, self._correction)
-            module = nn.Sequential(module, last)
-        return module.eval()
+    def _as_taken(self, inputs: Tensor) -> Tensor:
+        """By a plain module."""
+        inputs = inputs.to(self._device, self._dtype)
+        are_pictures = inputs.ndim == 4 and self._components.settings.data.array_shape is None
+        return inputs.permute(0, 3, 1, 2).contiguous() / 255 if are_pictures else inputs
 
 
-def adapted_module(
-    folder: RunFolder, images: Any, labels: Tensor | Sequence[int] | Sequence[str], overrides: Mapping[str, Any]
-) -> nn.Module:
-    adapter = Adapter(folder, overrides)
-    images = _checked_images(images, adapter.data.channels, adapter.data.size)
-    classes, numbers = _numbered(labels, len(images))
-    adapter.fit(images.detach().permute(0, 2, 3, 1).double().contiguous() * 255, numbers)
-    module = adapter.module().to(images)
-    module.classes = classes  # type: ignore[assignment]
-    return module
+def plain_network(
+    components: Components,
+    model: Model,
+    weights: Weights,
+    reference: Tensor,
+    centre: Tensor | None,
+    last: nn.Module | None,
+) -> Network:
+    """With the batch statistics of `reference`. The transforms come with the `centre` of the features, if at all."""
+    with numerics(components.settings.compute, components.hardware.device):
+        module = model.as_module(weights, reference)
+    name = "head" if isinstance(model, GivenFeatures) else model.head[0].removesuffix(".weight")
+    # Whatever wraps the model puts the same prefix on every name.
+    named = {path: layer for path, layer in module.named_modules() if f".{path}".endswith(f".{name}")}
+    head = named[min(named, key=len)]
+    if centre is not None:
+        insert_before(name, module, components.transforms.layers(centre))
+    return Network(module, head if model.has_features else None, last)
 
 
-def _checked_images(given: Any, channels: int, size: int) -> Tensor:
+def restored_network(components: Components, classes: int, state: Weights) -> Network:
+    """The network that had this state dict, made again without its examples."""
+    data, model, hardware = components.settings.data, components.model, components.hardware
+    count = next((len(value) for name, value in state.items() if name.endswith(".support")), 2)
+    shape = count, *(data.array_shape or (data.channels, data.size, data.size))
+    reference = torch.rand(shape, generator=torch.Generator()).to(hardware.device, hardware.weight_dtype)
+    weights = {name: value.to(reference) for name, value in model.initial_weights(classes, 0).items()}
+    centre = None if components.transforms == Transforms() else torch.zeros_like(weights[model.head[0]][0])
+    last = linear_layer(reference.new_zeros(classes, classes), reference.new_zeros(classes))
+    network = plain_network(components, model, weights, reference, centre, last if "last.bias" in state else None)
     try:
-        images = torch.stack(list(map(torch.as_tensor, given))) if isinstance(given, list) else torch.as_tensor(given)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise MetasplitError(
-            f"images must be one tensor of (N, {channels}, {size}, {size}), or a list of its rows. For files, use "
-            "metasplit.predict."
-        ) from error
-    if images.shape[1:] != (channels, size, size):
-        raise MetasplitError(
-            f"images has shape {tuple(images.shape)}, but this run takes (N, {channels}, {size}, {size}). "
-            "Resize them, with the channels first."
-        )
-    # Resizing overshoots a little.
-    if not images.is_floating_point() or not ((images > -0.25) & (images < 1.25)).all():
-        raise MetasplitError("images must be floats from 0 to 1. Divide bytes by 255, and do not normalise them.")
-    return images
-
-
-def _numbered(labels: Any, count: int) -> tuple[list[Any], Tensor]:
-    """The class of each output, and the output of each label."""
-    given = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-    given = [label.tolist() if hasattr(label, "tolist") else label for label in given]
-    if len(given) != count or not any(all(isinstance(label, kind) for label in given) for kind in (int, str)):
-        raise MetasplitError(f"labels must be {count} whole numbers or names, one for each image.")
-    classes = sorted(set(given))
-    if len(classes) < 2:
-        raise MetasplitError(f"labels has {len(classes)} classes. Give images of at least two.")
-    if isinstance(classes[0], int) and classes != list(range(len(classes))):
-        raise MetasplitError(
-            f"labels has the classes {classes}, but output k stands for label k. Number them from 0, or give names."
-        )
-    return classes, torch.tensor([classes.index(label) for label in given])
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        raise MetasplitError("The model's layers have changed since it was saved. Restore its code.") from error
+    return network
 
 
 def _require_finite(values: Tensor) -> Tensor:

@@ -9,21 +9,25 @@ import math
 import torch
 from torch import Tensor
 
+LARGEST_TASK = 2000  # examples, unless there are more classes. A ridge head's time grows with their cube
 FEWEST_IN_REFERENCE = 4  # of each class
 STEADYING_EXAMPLES = 4  # each class's spread is pooled with the mean spread, which counts as this many examples
 
 
 def balanced_tasks(labels: Tensor) -> Tensor:
     """Rows of (tasks, examples), in rounds of one from each class. Together the tasks have every example."""
-    counts = labels.bincount()
-    shot, most = int(counts.min()), int(counts.max())
-    tasks = math.ceil(most / shot)
+    shot = _shot(labels)
+    tasks = math.ceil(int(labels.bincount().max()) / shot)
     return _rounds(labels, tasks * shot).view(tasks, -1)
 
 
 def balanced_reference(labels: Tensor) -> Tensor:
-    """The rows of one more such task, large enough to stand for them all. Small classes repeat in it."""
-    return _rounds(labels, max(int(labels.bincount().min()), FEWEST_IN_REFERENCE)).flatten()
+    """The rows of one such task that is large enough to stand for them all. Small classes may repeat in it."""
+    return _rounds(labels, max(_shot(labels), 1 if is_balanced(labels) else FEWEST_IN_REFERENCE)).flatten()
+
+
+def is_balanced(labels: Tensor) -> bool:
+    return len(labels.bincount().unique()) == 1
 
 
 def levelling(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,11 +50,18 @@ def levelling(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return scales[:, None] * centring, -strength * (evidence * excess).sum(0) / (evidence.sum(0) + 1)
 
 
+def _shot(labels: Tensor) -> int:
+    counts = labels.bincount()
+    parts = math.ceil(int(counts.min()) / max(1, LARGEST_TASK // len(counts)))
+    return math.ceil(int(counts.min()) / parts)
+
+
 def _rounds(labels: Tensor, count: int) -> Tensor:
     """A larger class is shuffled, since neighbouring files are often alike."""
     counts, generator, columns = labels.bincount().tolist(), torch.Generator().manual_seed(0), []
+    shot = _shot(labels)
     for label, size in enumerate(counts):
         rows = (labels == label).nonzero()[:, 0]
-        rows = rows[torch.randperm(size, generator=generator)] if size > min(counts) else rows
+        rows = rows[torch.randperm(size, generator=generator)] if size > shot else rows
         columns.append(rows[torch.arange(count) % size])
     return torch.stack(columns, dim=1)

@@ -133,7 +133,7 @@ class Scorer:
 
     def _fingerprint(self) -> str:
         """Equal for two runs that were scored on the same episodes. The first one's content vouches for the sampler."""
-        first = self._draw([0]).inputs.cpu().numpy().tobytes()
+        first = self._episodes.first_episode(self._split, self._settings.seed, self.shape)
         chosen = (self._episodes.fingerprint, self._split, self._settings.seed, self._count)
         described = (*chosen, tuple(self.shape), (self._way, self._shot))
         return hashlib.sha256(repr(described).encode() + first).hexdigest()[:16]

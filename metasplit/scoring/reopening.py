@@ -8,7 +8,7 @@ from typing import Any
 
 from metasplit.config.checks import check_weights_fit
 from metasplit.config.components import Components, build_components, hardware_of
-from metasplit.config.composition import GROUPS
+from metasplit.config.composition import GROUPS, nested
 from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import Checkpoint
@@ -48,6 +48,8 @@ class Reopened:
     def settings(self, overrides: Mapping[str, Any], adjustable: Sequence[str]) -> Settings:
         """The run's, with changes to the `adjustable` keys."""
         trained = self.checkpoint.settings
+        if trained.encoder.name:  # it may have moved, and its fingerprint tells whether it is the same
+            overrides, adjustable = nested(overrides), (*adjustable, "encoder.name")
         for key in flatten(overrides):
             known = key in (*roles(Settings), *GROUPS) or ".args." in key
             if known and not any(fnmatchcase(key, pattern) for pattern in adjustable):
@@ -61,7 +63,10 @@ class Reopened:
         }
         if "way" in overrides:
             pinned["eval.val_way"] = None
-        return build(Settings, merge(merge(asdict(trained), pinned), overrides))
+        settings = build(Settings, merge(merge(asdict(trained), pinned), overrides))
+        if trained.encoder.name and settings.encoder.name in (None, "none"):
+            raise MetasplitError(f"{self.folder.path} needs its encoder, {trained.encoder.name}. Drop encoder=.")
+        return settings
 
     def build_components(self, settings: Settings) -> Components:
         components = build_components(settings, hardware_of(settings, self.checkpoint.precision), trained=True)

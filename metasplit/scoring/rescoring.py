@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from metasplit.config.checks import check_splits
+from metasplit.config.components import encoder_of
 from metasplit.config.composition import compose, nested
 from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
@@ -27,6 +28,7 @@ from metasplit.runs.results import describe_scoring
 from metasplit.runtime.processes import Processes
 from metasplit.schema import flatten, merge, recorded
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
+from metasplit.scoring.frozen_features import FrozenFeatures
 from metasplit.scoring.new_classes import classes_to_leave_out, left_out_warnings, without
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
@@ -115,7 +117,10 @@ def _evaluate(
         )
     all_components = [run.build_components(settings) for settings in all_settings]
     seen = seen_by(run.checkpoint, run.folder, data.cache)
-    with removed_if_refused(data, given) as episodes:
+    if given is not None and all_settings[0].encoder.name:
+        raise MetasplitError(f"{run.folder.path} has an encoder, which cannot take `episodes`. Give `data` instead.")
+    encoder = encoder_of(all_settings[0], all_components[0].hardware.device)
+    with removed_if_refused(data, given, encoder) as episodes:
         if episodes.array_shape != data.array_shape:
             given_shape, taken = (
                 f"arrays of shape {one}" if one else "pictures" for one in (episodes.array_shape, data.array_shape)
@@ -148,8 +153,9 @@ def _evaluate(
     for components in all_components:
         executor, processes = components.executor(), Processes(components.hardware.device)
         shape, settings = components.settings.support_shape(split), components.settings
+        served = FrozenFeatures(components, episodes).serve(components.meta_model(shape[0]), split)
         with components.running(episodes, executor):
-            scorer = Scorer(components.meta_model(shape[0]), episodes, executor, split, shape, settings.eval, True)
+            scorer = Scorer(*served, executor, split, shape, settings.eval, True)
             scores = scorer(run.checkpoint.learned)
             scoring = describe_scoring(components, episodes, executor, split)
         protocol = _protocol(run, components.settings, scoring, is_other)

@@ -8,18 +8,31 @@ from metasplit.config.checks import check_weights_fit
 from metasplit.config.components import Components
 from metasplit.config.identity import Identity
 from metasplit.config.settings import Settings
+from metasplit.errors import MetasplitError
 from metasplit.meta.carried import MOMENT, STEPS, carries_moment
 from metasplit.models.base import Weights
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import as_typed, flatten
 
-SHAPE_THE_NETWORK = "model.filters", "data.size", "data.channels", "encoder.name", "encoder.size"
+SHAPE_THE_NETWORK = "model.filters", "data.size", "data.channels"
 SHAPE_THE_GRADIENTS = "method.adapt", "model.adapt", "model.shared", "model.feature_length"
 SHAPE_THE_FEATURES = "model.feature_length", "model.feature_blur", "model.prior_images"
 SHAPE_THE_ADAPTATION = "lam", "inner.optimizer", "inner.lr"
 
 logger = logging.getLogger(__name__)
+
+
+def require_same_encoder(best: Checkpoint, settings: Settings) -> None:
+    """Another encoder's vectors may well have the same length, and then no shape would tell."""
+    before, now = best.settings.encoder, settings.encoder
+    if before.name and (before.fingerprint, before.size) != (now.fingerprint, now.size):
+        raise MetasplitError(
+            f"init_from={settings.init_from} was trained on other vectors. Set encoder={before.name} "
+            f"encoder.size={before.size}, with the weights whose fingerprint is {before.fingerprint}."
+        )
+    if now.name and not before.name:
+        raise MetasplitError(f"init_from={settings.init_from} was trained without an encoder. Set encoder=none.")
 
 
 def what_applies(best: Checkpoint, components: Components, data_fingerprint: str) -> Checkpoint:

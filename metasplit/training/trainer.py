@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metasplit.config.automatic import within_most_epochs
 from metasplit.config.checks import check_memory, check_model_keys, check_splits
-from metasplit.config.components import Components, algorithm_of, build_components, hardware_of
+from metasplit.config.components import Components, algorithm_of, build_components, encoder_of, hardware_of
 from metasplit.config.probe import unread_settings
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
@@ -18,6 +18,7 @@ from metasplit.data.open_episodes import open_episodes, with_absolute_paths
 from metasplit.data.store import SPLITS
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside
+from metasplit.models.encoders import TimmEncoder
 from metasplit.models.meta_model import Learned
 from metasplit.paths import user_path
 from metasplit.runs.board import Board
@@ -27,9 +28,11 @@ from metasplit.runs.progress import Progress, Validation
 from metasplit.runs.results import describe_scoring, describe_training
 from metasplit.runtime.processes import Processes
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer, Scores, format_score
+from metasplit.scoring.frozen_features import FrozenFeatures
 from metasplit.scoring.new_classes import without
 from metasplit.training.forecast import announce_duration
 from metasplit.training.health import Monitor, closing_warnings
+from metasplit.training.init_from import require_same_encoder
 from metasplit.training.loop import Cadence, Loop
 from metasplit.training.passes import backward_passes
 from metasplit.training.pretraining import Pretrained, pretrain, pretrained_images
@@ -63,6 +66,8 @@ def run_training(settings: Settings, episodes: EpisodeSource | None = None) -> P
         try:
             is_due = pretrains and not isinstance(start, Resumable)
             pretrained = pretrain(components, episodes, provenance) if is_due else None
+            if start:
+                components.model.load_fixed_state(start.fixed)
             Trainer(components, episodes, folder, provenance).run(start, pretrained)
         except Exception as error:
             with contextlib.suppress(OSError):
@@ -87,7 +92,11 @@ def _checked(settings: Settings, episodes: EpisodeSource | None) -> tuple[Compon
     if episodes is None:
         settings = replace(settings, data=with_absolute_paths(settings.data))
         refuse_inside("out", settings.out, settings.data.root)
-        episodes = open_episodes(settings.data)
+    if encoder := encoder_of(settings, hardware.device):
+        settings = _with_encoder(settings, encoder)
+    if start:
+        require_same_encoder(start, settings)
+    episodes = episodes or open_episodes(settings.data, encoder)
     settings = replace(settings, data=replace(settings.data, shape=episodes.array_shape))
     check_splits(settings, episodes, SPLITS)
     check_model_keys(settings, episodes)
@@ -99,6 +108,13 @@ def _checked(settings: Settings, episodes: EpisodeSource | None) -> tuple[Compon
     return replace(components, algorithm=algorithm), episodes, start
 
 
+def _with_encoder(settings: Settings, encoder: TimmEncoder) -> Settings:
+    """Each picture has one vector, so it is neither augmented nor rotated."""
+    if settings.data.augment:
+        logger.warning("An encoder sees each picture once, as it is, so data.augment is ignored.")
+    return replace(settings, encoder=encoder.settings, data=replace(settings.data, augment=False, rotations=False))
+
+
 class Trainer:
     """Gives the loop its meta-steps and validations, and then tests the best weights."""
 
@@ -108,9 +124,11 @@ class Trainer:
         self._components, self._episodes, self._folder, self._provenance = components, episodes, folder, provenance
         self._settings = settings = components.settings
         self._executor, self._processes = components.executor(), Processes(components.hardware.device)
-        self._meta_model = components.meta_model(settings.train_shape[0])
+        self._frozen = FrozenFeatures(components, episodes)
+        meta_model = components.meta_model(settings.train_shape[0])
+        self._meta_model, tasks = self._frozen.serve(meta_model, "train", in_advance=settings.steps > 0)
         self._step = MetaStep(
-            self._meta_model, episodes, self._executor, settings.sampling, settings.outer, settings.steps
+            self._meta_model, tasks, self._executor, settings.sampling, settings.outer, settings.steps
         )
         self._score = {split: self._scorer(split) for split in ("val", "test")}
         self._warnings = list(dict.fromkeys(episodes.leaks() + components.algorithm.warnings() + provenance.warnings()))
@@ -135,13 +153,12 @@ class Trainer:
     def _scorer(self, split: str) -> Scorer:
         shape = self._settings.support_shape(split)
         meta_model, settings = self._components.meta_model(shape[0]), self._settings.eval
-        return Scorer(meta_model, self._episodes, self._executor, split, shape, settings, split == "test")
+        served = self._frozen.serve(meta_model, split, in_advance=split == "val" or settings.test)
+        return Scorer(*served, self._executor, split, shape, settings, split == "test")
 
     def _resumable(self, start: Checkpoint | None, pretrained: Pretrained | None) -> Resumable:
         """Where the loop begins, as a checkpoint of this run."""
         settings, model, episodes = self._settings, self._components.model, self._episodes
-        if start:
-            model.load_fixed_state(start.fixed)
         if isinstance(start, Resumable):
             optimizer, progress, learned = start.optimizer, start.progress, start.learned
         else:
@@ -175,7 +192,8 @@ class Trainer:
         if folder.last.is_file():
             return Board(folder.path, self._resumed_from)
         board = Board(folder.path)
-        pictures = None if settings.data.array_shape else self._step.tasks([0]).inputs[0]
+        first = self._episodes.draw("train", settings.seed, [0], settings.sampling.shape)
+        pictures = None if settings.data.array_shape else first.inputs[0]
         board.describe(self._provenance.identity.entries, pictures, settings.train_shape[0])
         for summary in self._loop.progress.history:  # of the run that this one goes on from
             board.scores("val", summary, summary["step"])

@@ -25,7 +25,7 @@ def test_the_csv_names_the_right_classes_and_keeps_them_text(run, cli):
     cli("predict", f"run={run.path}", "support=support", "query=query", "output=out/labels.csv")
     with open("out/labels.csv", encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert list(rows[0]) == ["path", "label", "confidence", "familiar"]
     assert [row["label"] for row in rows] == [
         name for name in ("'=SUM(A1)", "a, b", "'-3", "猫", "plain") for _ in range(2)
     ]

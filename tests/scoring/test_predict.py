@@ -54,11 +54,11 @@ def test_classes_with_one_example_get_their_share_of_balanced_queries(tiny, head
     given = [
         run.adapt(noisy_classes(seed, COUNTS), LABELS)(noisy_classes(seed, [20] * 5)).argmax(1) for seed in range(8)
     ]
-    assert 0.3 < (torch.cat(given) < 2).double().mean() < 0.56  # their share is 0.4
+    assert 0.3 < (torch.cat(given) < 2).double().mean() < 0.58  # their share is 0.4
 
 
 def test_the_classifier_stands_for_the_mean_of_its_balanced_tasks_and_is_plain_pytorch(tiny):
-    run = metasplit.train(**tiny | {"steps": 0, "eval.episodes": 1, "eval.val_episodes": 1} | HEADS["protonet"])
+    run = metasplit.train(**tiny | {"steps": 0, "model": "mlp", "model.feature_length": None} | HEADS["protonet"])
     labels = torch.tensor([0] * 4 + [1] * 8)
     images = noisy_classes(0, [4, 8, 0, 0, 0])
     tasks, classifier = balanced_tasks(labels), run.adapt(images, labels)

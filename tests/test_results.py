@@ -65,6 +65,7 @@ def difference(first, second, key="test"):
     if not (first and second and (comparison := paired(first, second, key))):
         return "not run"
     cell = difference_cell(comparison)
+    assert comparison.difference.over_episodes is not None, "Keep each run's episodes.json beside its results."
     return f"{cell.mean:+.2f} ± {cell.spread:.2f}".replace("-", "−") + "†" * cell.is_clear + f" ({cell.seeds})"
 
 

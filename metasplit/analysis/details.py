@@ -8,7 +8,7 @@ from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
 from metasplit.analysis.grids import LEAK, leak_fact, listed, pooled_folders
 from metasplit.analysis.names import Naming, described, shown, task_name
 from metasplit.analysis.published import published
-from metasplit.analysis.rows import PROTOCOL, Row, candidates, differing_keys, without
+from metasplit.analysis.rows import PROTOCOL, Row, candidates, differing_keys
 from metasplit.analysis.runs import TESTS, Keys, ScoreKey, Scoring
 from metasplit.analysis.summaries import Column, batch_norm, protocol_facts, scorings
 from metasplit.analysis.tables import Table
@@ -74,7 +74,7 @@ def wide_tables(column: Column, found: Mapping[str, list[Keys]], naming: Naming)
     row = column.rows[0]
     varied = differing_keys([trial.settings for row in column.rows for trial in row.trials])
     settings = [key for key in varied if key.startswith("method.args.") or not key.startswith("method.")]
-    hidden = {*PROTOCOL, *(key for row in column.rows for key in row.chosen.settings), *NOT_PRINTED} - set(settings)
+    hidden = {*PROTOCOL, *(key for row in column.rows for key in row.chosen.settings), *NOT_PRINTED}
 
     def text(record: Keys, key: str) -> str:
         value, style = record.get(key), ".3g" if key in DIAGNOSTICS else "z.2f" if "way" in row.fixed else "z.4g"
@@ -84,10 +84,11 @@ def wide_tables(column: Column, found: Mapping[str, list[Keys]], naming: Naming)
         return "± " * ("ci95" in key) + format(value, "+" * (key == "mean") + style) + mark
 
     for file, lines in found.items():
-        facts = {"Trained on": naming(naming.data_of(row), task_name(row.fixed))}
-        facts |= {} if "evaluation" in file else without(protocol_facts(row, "test", naming), ("Data",))
+        facts, kept = protocol_facts(row, "test", naming) | {"Task": task_name(row.fixed)}, settings
+        if file.startswith("evaluation"):
+            facts, kept = {"Trained on": f"{facts['Data']}, {facts['Task']}"}, ["way", "shot"]
         facts |= leak_fact(reason for line in lines for reason in line["possible_leaks"].split("; ") if reason)
-        keys = dict.fromkeys(key for line in lines for key in line if key not in hidden)
+        keys = dict.fromkeys(key for line in lines for key in line if key in kept or key not in hidden)
         header = [key for key in keys if any(text(line, key) != "-" for line in lines)]
         yield Table(listed(FILES[file], facts), header, [[text(line, key) for key in header] for line in lines])
 

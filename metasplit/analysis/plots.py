@@ -49,7 +49,7 @@ def draw(grid: Grid) -> Figure:
     names = [row + f" {LEAK}" * (row in leaky) for row in grid.rows] if grid.axis else grid.columns
     tallest = max(_wrapped(row, 44).count("\n") + 1 for row in grid.rows)
     height = 3.0 if grid.axis else 1.0 + len(grid.rows) * max(0.3, 0.1 * len(names), 0.14 * tallest + 0.02)
-    facts = (f"{label}: {textwrap.shorten(text, 120, placeholder=' …')}." for label, text in grid.caption().items())
+    facts = (f"{label}: {text if len(text) < 120 else 'see the table'}." for label, text in grid.caption().items())
     hollow = ["Hollow: one seed."] * _has_hollow(grid)
     caption = _wrapped(" ".join([*facts, *hollow]), 105)
     across = max(1, min(len(names), 95 // (8 + max(map(len, names)))))

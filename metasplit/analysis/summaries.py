@@ -64,6 +64,7 @@ def evaluation_grids(column: Column, naming: Naming) -> Iterator[tuple[Grid, Gri
     trained = column.rows[0]
     for same in group(sorted(found, key=lambda one: (one[1].way or 0, one[1].shot or 0)), lambda one: one[1].protocol):
         data, split, mode, episodes = same[0][1].protocol
+        data = naming.data_of(trained) if data == trained.fixed["data.name"] else data
         facts = {"Data": naming(data), "Split": SPLITS[split], "Batch norm": mode * ("way" in trained.fixed)}
         facts |= {"Episodes": f"{episodes:,}", "Trained on": naming(naming.data_of(trained), task_name(trained.fixed))}
         places: Places = {
@@ -91,7 +92,9 @@ def _grids(
         if cell := score_cell(row.chosen, key):
             scores[", ".join([naming(*row.name), *changes]), heading] = cell
             shown[row] = naming(*row.name) + f", {heading}" * (len(table) > 1)
-    for one in (one for column in table for one in column.comparisons if (one.first, one.key) in places):
+    headings = [heading for heading, _ in places.values()]
+    compared = (one for column in table for one in column.comparisons if (one.first, one.key) in places)
+    for one in sorted(compared, key=lambda one: headings.index(places[one.first, one.key][0])):
         heading, changes = places[one.first, one.key]
         differences[", ".join([_pair(one, naming), *changes]), heading] = difference_cell(one)
     within = other_differences(([row for row in column.rows if row in shown] for column in table), table[0].named)

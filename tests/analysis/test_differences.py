@@ -160,6 +160,7 @@ def test_scores_on_other_data_are_paired_and_only_they_carry_its_leaks(fake):
         table = made.grids[f"evaluation_differences{number}"].table()
         assert "omniglot" in table.title and [line[1:] for line in table.rows] == [[f"{difference} ± 0.00†‡"]]
     assert "‡" not in made.grids["scores1"].table().text()
+    assert {"data", "way", "shot"} < set(made.details[-1].header)
 
 
 def test_each_batch_norm_has_its_own_tables_and_its_own_published_figures(fake):

@@ -1,12 +1,22 @@
 #!/usr/bin/env bash
-# The CUDA tests, the benchmark and a short training run of both methods, in the active environment.
-# None needs Hydra, a download, or metasplit to be installed. Arguments go to the benchmark.
+# The CUDA tests, the benchmark, and both methods' default runs to their test scores, in the active environment.
+# It needs pytest and metasplit's dependencies, and names those that are missing. It needs no download, and metasplit
+# itself need not be installed. Arguments go to the benchmark.
 #   REPORT=DIR                      where the files go; runs/gpu-check by default
 #   TRAIN_ON="omniglot=DIR ..."     data sets to train on, in place of the generated starter set
 set -uo pipefail
 report=$(realpath -m "${REPORT:-$(dirname "$0")/../runs/gpu-check}")
 project=$(realpath "$(dirname "$0")/..")
 export PYTHONPATH=$project${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 TQDM_DISABLE=1
+python - <<'PYTHON' || exit
+import importlib.util
+import sys
+
+needed = "torch torchvision numpy scipy matplotlib tensorboard pydantic filelock tabulate tqdm pylatexenc pytest".split()
+packages = {name: name for name in needed} | {"hydra": "hydra-core", "yaml": "pyyaml", "PIL": "pillow"}
+if missing := [package for module, package in packages.items() if not importlib.util.find_spec(module)]:
+    sys.exit(f"error: This check needs more packages. Run: pip install {' '.join(missing)}")
+PYTHON
 python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU.")' || exit
 mkdir -p "$report" || exit
 

@@ -1,41 +1,45 @@
-"""Whether both methods learn on the GPU by default: `python -m metasplit.benchmark.learning [DATA=DIR ...]`."""
+"""Times both methods' default commands: `python -m metasplit.benchmark.learning [DATA=DIR ...]`."""
 
+import json
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from metasplit.api import train
-from metasplit.errors import MetasplitError
+from metasplit.scoring.evaluation import score_lines
+
+COMMAND = sys.executable, "-c", "from metasplit.commands.main import main; main()", "train"
 
 
-def learns(name: str, root: str | None, folder: Path, device: str) -> bool:
-    """Each method must pass the untrained network on the validation classes, by more than both intervals."""
-    data = {"name": name, "root": root, "cache": folder / "cache"}
-    untrained, *trained = (
-        train(data=data, device=device, out=folder / "runs", **settings).results
-        for settings in ({"steps": 0}, {"method": "train-train"}, {"method": "train-val"})
+def learns(method: str, settings: Sequence[str], folder: Path) -> bool:
+    """Whether validation ends above that of the untrained network, by more than both intervals."""
+    out, began = Path(tempfile.mkdtemp(dir=folder)), time.monotonic()
+    arguments = [f"method={method}", *settings, f"data.cache={folder / 'cache'}", f"out={out}"]
+    if subprocess.run([*COMMAND, *arguments], stdout=subprocess.DEVNULL, check=False).returncode:
+        return False
+    wall, results = time.monotonic() - began, json.loads(next(out.glob("*/results.json")).read_bytes())
+    run, val, test = (results[key] for key in ("seconds", "val_seconds", "test_seconds"))
+    print(
+        f"{results['data']}, {method}, {results['tasks']:,} tasks, {results['kernels']} kernels, graphs "
+        f"{'/'.join(results['cuda_graphs']) or 'off'}",
+        *score_lines(results, "test"),
+        f"{wall:.0f} s: start-up {wall - run:.0f}, training {run - val - test:.0f}, validation {val:.0f}, test {test:.0f}",
+        sep="\n  ",
     )
-    for results in (untrained, *trained):
-        scores = (f"{s} {100 * results[s]['accuracy']:.1f} ± {100 * results[s]['ci95']:.1f}" for s in ("val", "test"))
-        print(
-            f"{name}, {results['method'] if results['steps'] else 'untrained'}: {', '.join(scores)}; "
-            f"{results['tasks']} tasks in {results['seconds']} s, {results['kernels']} kernels, "
-            f"graphs {'/'.join(results['cuda_graphs']) or 'off'}"
-        )
-    bar = untrained["val"]["accuracy"] + untrained["val"]["ci95"]
-    return all(results["val"]["accuracy"] - results["val"]["ci95"] > bar for results in trained)
+    untrained, best = results["val_history"][0], results["val"]
+    return best["accuracy"] - best["ci95"] > untrained["accuracy"] + untrained["ci95"]
 
 
 def main(arguments: Sequence[str]) -> None:
-    wanted = [argument.partition("=")[::2] for argument in arguments or ["glyphs"]]
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            failed = [name for name, root in wanted if not learns(name, root or None, Path(folder), "cuda")]
-    except MetasplitError as error:
-        sys.exit(f"error: {error}")
+    failed = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, _, root in (argument.partition("=") for argument in arguments or ["glyphs"]):
+            settings = [f"data={name}", *[f"data.root={root}"] * bool(root), "device=cuda"]
+            failed += [f"{one} on {name}" for one in ("train-train", "train-val") if not learns(one, settings, Path(folder))]
     if failed:
-        sys.exit(f"error: A method did not clearly pass the untrained network on {', '.join(failed)}.")
+        sys.exit(f"error: These failed, or did not clearly pass the untrained network: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import statistics
+import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -131,6 +132,7 @@ class Trainer:
             self._meta_model, tasks, self._executor, settings.sampling, settings.outer, settings.steps
         )
         self._score = {split: self._scorer(split) for split in ("val", "test")}
+        self._seconds = dict.fromkeys(self._score, 0.0)  # of this attempt
         self._warnings = list(dict.fromkeys(episodes.leaks() + components.algorithm.warnings() + provenance.warnings()))
 
     def run(self, start: Checkpoint | None, pretrained: Pretrained | None) -> None:
@@ -144,7 +146,7 @@ class Trainer:
                 with loop.signals:
                     best = self._train()
                     diagnostics = self._diagnose(best)
-                    test = self._score["test"](best.learned, loop.stop_if_asked) if settings.eval.test else None
+                    test = self._scores("test", best.learned) if settings.eval.test else None
                     images = self._images_seen()
                 if self._processes.is_rank_zero:
                     self._write_results(best, test, diagnostics, images)
@@ -223,11 +225,17 @@ class Trainer:
         if progress.is_validated or not (scheduled or step == self._step.steps):
             return False
         learned = self._step.unpack(loop.state.w0)
-        summary, episodes, _ = self._score["val"](learned, loop.stop_if_asked)
+        summary, episodes, _ = self._scores("val", learned)
         logger.info("step %d: val %s", step, format_score(summary))
         self._board.scores("val", summary, step)
         loop.save(best=progress.record(Validation(summary | {"step": step}, episodes, learned), scheduled))
         return True
+
+    def _scores(self, split: str, learned: Learned) -> Scores:
+        began = time.monotonic()
+        scores = self._score[split](learned, self._loop.stop_if_asked)
+        self._seconds[split] += time.monotonic() - began
+        return scores
 
     def _diagnose(self, best: Validation) -> dict[str, float]:
         """The training figures of the weights that are scored, on the tasks that followed them."""
@@ -263,6 +271,7 @@ class Trainer:
         results = describe_scoring(components, self._episodes, self._executor, "test")
         tests = {"test": test, "test" + TRANSDUCTIVE: test and test.transductive}
         results |= {"val": best.summary} | {name: one and one.summary for name, one in tests.items()}
+        results |= {f"{split}_seconds": round(seconds, 1) for split, seconds in self._seconds.items()}
         results |= {"warnings": self._warnings + closing}
         results |= describe_training(components, progress, best.step, self._resumed_from, skipped, diagnostics)
         folder.write(

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from metasplit.benchmark import suite, vectors
+from metasplit.benchmark import learning, suite, vectors
 from metasplit.benchmark.contenders import PLAIN, generic_weights, peers
 from metasplit.benchmark.plain import PlainLoop
-from tests.helpers import workload_of
+from tests.helpers import ENVIRONMENT, arguments, workload_of
 
 QUICK = ("shapes=[2w1s]", "size=16", "repeats=1", "meta_batch=1", "inner_steps=2", "device=cpu")
 
@@ -41,3 +41,10 @@ def test_the_plain_loop_gives_both_scores_of_a_test_episode(tiny):
     ours = workload.test.score(w0, [0])
     theirs = peers(workload, w0)[PLAIN].test_losses(workload.episodes.draw("test", 0, [0], workload.test.shape))
     assert theirs == pytest.approx(ours["loss"] + ours["loss_transductive"], abs=1e-8)
+
+
+def test_the_gpu_check_runs_a_users_command_to_its_test_score(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    assert not learning.learns("train-train", arguments(tiny | {"steps": 0}), tmp_path)
+    printed = capsys.readouterr().out
+    assert "test: accuracy" in printed and "start-up" in printed

@@ -1,4 +1,4 @@
-"""The examples in the docs run as they are written, on a smaller budget."""
+"""The examples in the docs run as they are written, on a smaller budget. Some pages have test files of their own."""
 
 import re
 import shlex
@@ -6,8 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from torch.nn.functional import mse_loss
 
 from metasplit import api
 from metasplit.config.composition import compose
@@ -29,9 +27,12 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(encoding="utf-8"), re.S)
 
 
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
 @pytest.fixture
 def folders():
-    classes = make_pictures(classes=(15, 0, 0))["train"]
+    classes = make_pictures(classes=(25, 0, 0))["train"]
     write_classes(Path("photos"), classes)
     write_classes(Path("examples"), dict(list(classes.items())[:2]))
     shutil.copytree("photos/n00000001", "new")
@@ -46,16 +47,6 @@ def test_python_examples(example, folders, monkeypatch):
     assert len(results_in("runs")) == 1
 
 
-def test_the_sine_wave_example_is_short_and_learns_to_adapt():
-    (example,) = blocks("own-loop.md", "python")[:1]
-    assert len(example.splitlines()) <= 20
-    names = {}
-    exec(example.replace("range(2000)", "range(150)"), names)
-    x, y = names["waves"](40)
-    adapted = [names["learner"].adapt(x[k, :10], y[k, :10])(x[k, 10:]) for k in range(40)]
-    assert mse_loss(torch.stack(adapted), y[:, 10:]) < 0.7 * mse_loss(names["net"](x[:, 10:]), y[:, 10:])
-
-
 def test_the_own_method_examples(cli):
     protonet, rule = blocks("extending.md", "python")
     assert len(protonet.splitlines()) <= 40
@@ -68,31 +59,35 @@ def test_the_own_method_examples(cli):
     assert [(run["method"], run["n1"]) for run in results_in("runs").values()] == [("blended", 15), ("my-proto", 25)]
 
 
-def test_the_own_images_example(cli, folders):
-    commands = (
-        blocks("data.md", "sh")[1].replace("PHOTOS", "photos").replace("EXAMPLES", "examples").replace("NEW", "new")
-    )
-    train, predict = commands.splitlines()
-    cli(*train.split()[1:], *arguments(SHORT))
-    cli(*predict.replace("RUN_DIR", str(*Path("runs").iterdir())).split()[1:])
-    assert len(Path("labels.csv").read_text().splitlines()) == 9
-
-
-def test_the_frozen_timm_example(cli, folders):
-    pytest.importorskip("timm")
-    (example,) = (block for block in blocks("methods.md", "sh") if "PHOTOS" in block)
-    commands = example.replace("\\\n", "").replace("resnet18.a1_in1k", "test_resnet")
-    train, predict = re.sub("PHOTOS|EXAMPLES|NEW", lambda name: name[0].lower(), commands).splitlines()
-    cli(*shlex.split(train)[1:], *arguments(SHORT))
-    (run,) = Path("runs").glob("baseline*")
-    cli(*predict.replace("RUN_DIR", str(run)).split()[1:])
-    assert len(Path("labels.csv").read_text().splitlines()) == 9
+def test_the_tutorial(cli, folders):
+    for command in blocks("tutorial.md", "sh"):
+        program, name, *words = shlex.split(command.replace("PHOTOS", "photos").replace("seed=0,1,2", "seed=0"))
+        if program == "metasplit":
+            small = {"train": arguments(SHORT), "prepare_data": ["data.size=16"], "report": ["formats=[]"]}[name]
+            cli(name, *words, *small)
+    assert sorted(run["n1"] for run in results_in("study").values()) == [5, 15, 25, 30]
+    assert "train-val" in Path("study/report/report.tex").read_text()
 
 
 def test_every_key_is_documented():
-    pages = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
+    pages = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     written = set(re.findall(r"`([\w.]+?)(?:\.\*)?[`=]", pages))
     assert [key for key in keys(Settings) if key not in written] == []
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            titles = (
+                re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor and target.exists() else []
+            )
+            anchors = {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+            broken += [f"{page.name}: {file}#{anchor}"] * (
+                not target.exists() or bool(anchor and anchor not in anchors)
+            )
+    assert broken == []
 
 
 def test_the_theory_example(capsys):

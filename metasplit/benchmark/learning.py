@@ -37,7 +37,9 @@ def main(arguments: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, _, root in (argument.partition("=") for argument in arguments or ["glyphs"]):
             settings = [f"data={name}", *[f"data.root={root}"] * bool(root), "device=cuda"]
-            failed += [f"{one} on {name}" for one in ("train-train", "train-val") if not learns(one, settings, Path(folder))]
+            failed += [
+                f"{one} on {name}" for one in ("train-train", "train-val") if not learns(one, settings, Path(folder))
+            ]
     if failed:
         sys.exit(f"error: These failed, or did not clearly pass the untrained network: {', '.join(failed)}.")
 

@@ -88,7 +88,8 @@ def test_every_experiment_runs_for_two_steps(cli, quick, name):
             == 1
         )
     if name in ("few-tasks", "search"):
-        assert "table1_train_tasks" not in metasplit.report().charts  # every pool outlasts two tasks
+        # Every pool outlasts two tasks.
+        assert not any(chart.startswith("task_pool") for chart in metasplit.report().charts)
 
 
 def test_a_sweep_takes_a_glob_of_options(cli, quick):

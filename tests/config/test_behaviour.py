@@ -15,8 +15,6 @@ import torch
 
 import metasplit
 from metasplit import MetasplitError
-from metasplit.analysis.grouping import tabulate
-from metasplit.analysis.runs import collect
 from metasplit.config.behaviour import agree, comparable_identities
 from metasplit.config.composition import compose
 from metasplit.config.probe import probes_of
@@ -308,7 +306,7 @@ def test_the_report_pools_seeds_of_one_behaviour_alone(quick, monkeypatch):
     for seed, value in enumerate("1122"):
         monkeypatch.setenv("FORWARD", value)
         metasplit.train(**quick, seed=seed)
-    (rows,) = tabulate(collect(Path("runs"))[0])
+    rows = metasplit.report().rows
     assert sorted(sorted(row.chosen.runs) for row in rows) == [[0, 1], [2, 3]]
 
 
@@ -343,7 +341,7 @@ def test_the_report_tunes_an_own_method_and_pools_seeds_of_other_rounding(quick,
         monkeypatch.setenv("FORWARD", value)
         for share in (1, 2):
             metasplit.train(**quick | METHOD | {"method.args.share": share}, seed=seed, out=f"runs/{seed}")
-    ((row,),) = tabulate(collect(Path("runs"))[0])
+    (row,) = metasplit.report().rows
     assert [sorted(trial.runs) for trial in row.trials] == [[0, 1], [0, 1]]
 
 

@@ -103,7 +103,8 @@ def _timm(settings: ModelSettings, context: Context) -> Model:
 
 def _module(settings: ModelSettings, context: Context, instance: Instance) -> Model:
     shape = context.array_shape or (context.channels, context.size, context.size)
-    form = InputForm(shape, context.array_shape is None, context.dtype, context.device)
+    dtype = torch.promote_types(context.dtype, torch.float32)
+    form = InputForm(shape, context.array_shape is None, dtype, context.device, is_reduced=dtype != context.dtype)
     return ModuleModel(instance, settings, form, context.outputs, context.trained)
 
 
@@ -130,4 +131,6 @@ def build_model(settings: ModelSettings, context: Context) -> Model:
             f"model={settings.name} takes pictures, and here it would get arrays of shape {context.array_shape}. Use "
             "model=projection, model=mlp or a model of your own."
         )
+    if settings.name not in FOR_PICTURES and context.dtype == torch.bfloat16:
+        raise MetasplitError(f"model={settings.name} does not run in bfloat16. Set precision=float32.")
     return MODELS[settings.name](settings, context)

@@ -37,12 +37,10 @@ class Hardware:
 
 
 def resolve_hardware(device_name: str, precision: str, compute: ComputeSettings, conv4: Conv4Shape | None) -> Hardware:
-    """`conv4` is None for any other model, which has neither our kernels nor bfloat16."""
+    """`conv4` is None for any other model, which does not use our kernels."""
     device = resolve_device(device_name)
     # A run's hash holds "auto" itself, so its meaning must not depend on the machine or on compute.*.
     precision = "float32" if precision == "auto" else precision
-    if precision == "bfloat16" and conv4 is None:
-        raise MetasplitError("precision=bfloat16 is for model=conv4 only. Set precision=float32.")
     if device.type == "cuda":
         allow_deterministic_cublas()
     return Hardware(device, precision, *choose_kernels(compute, conv4, device, getattr(torch, precision)))

@@ -90,15 +90,22 @@ class Bridge:
             self._fault(batching_fault)
 
     def run(
-        self, function: Function, weights: Weights, inputs: Sequence[Tensor], fronts: FrozenFronts | None = None
+        self,
+        function: Function,
+        weights: Weights,
+        inputs: Sequence[Tensor],
+        fronts: FrozenFronts | None = None,
+        reduced: bool = False,
     ) -> Tensor:
         """`function(module, *inputs)` for each task. Every tensor, and the result, leads with the task axis.
 
         Inputs that will come again with other weights bring their own `fronts`, which the first call fills.
+        A `reduced` call runs under autocast to bfloat16.
         """
-        outputs = None if fronts is None else self._after_the_front(function, weights, inputs, fronts)
+        caller = self.caller.but(autocast_on=inputs[0].device.type) if reduced else self.caller
+        outputs = None if fronts is None else self._after_the_front(caller, function, weights, inputs, fronts)
         if outputs is None:
-            outputs = self._over_tasks(function, weights, inputs)
+            outputs = self._over_tasks(caller, function, weights, inputs)
         if self._sample.caller.shows_strays and (strays := leaves_reached([outputs], [*weights.values(), *inputs])):
             module = self.caller.state.module
             raise StrayTensorError(
@@ -167,22 +174,21 @@ class Bridge:
                 setattr(state.layers[name], attribute, value)
 
     def _after_the_front(
-        self, function: Function, weights: Weights, inputs: Sequence[Tensor], fronts: FrozenFronts
+        self, caller: Caller, function: Function, weights: Weights, inputs: Sequence[Tensor], fronts: FrozenFronts
     ) -> Tensor | None:
         """None where the module must run whole."""
         if self._fault(front_fault):
             return None
         together = len(inputs[0]) > 1 and not self._fault(batching_fault)
         try:
-            fronts.record(self.caller, function, weights, inputs, module_version=self._sample)
-            return fronts.replay(self.caller, function, weights, inputs, together)
+            fronts.record(caller, function, weights, inputs, module_version=self._sample)
+            return fronts.replay(caller, function, weights, inputs, together)
         except Exception as error:  # a fault that is not the replay's comes again in the whole call
             reraise_if_of_the_device(error)
             self._record(front_fault, first_line(error))
             return None
 
-    def _over_tasks(self, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
-        caller = self.caller
+    def _over_tasks(self, caller: Caller, function: Function, weights: Weights, inputs: Sequence[Tensor]) -> Tensor:
         if len(inputs[0]) > 1 and not self._fault(batching_fault):
             try:
                 return caller.together(function, weights, inputs)

@@ -17,6 +17,7 @@ from metasplit.models.base import Weights
 from metasplit.models.bridge.module_state import Cache, ModuleState
 from metasplit.models.bridge.naming import describe, first_line
 from metasplit.models.bridge.plain_forms import (
+    AUTOCAST_FORMS,
     FORMS,
     PlainForms,
     is_narrower,
@@ -35,6 +36,8 @@ class Caller:
     state: ModuleState
     least: torch.dtype | None = None
     """If set, nothing is computed in a narrower type."""
+    autocast_on: str | None = None
+    """If set, the type of the device on which it runs under autocast to bfloat16."""
     caches: frozenset[Cache] = frozenset()
     """What is emptied before a call."""
     modes: Mapping[str, bool] = field(default_factory=dict)
@@ -86,13 +89,20 @@ class Caller:
         indirect = {id(held[name]): values[name] for name in self.indirect}
         is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in state.layers.values())
         graph = torch.enable_grad if self.needs_graph else contextlib.nullcontext
+        table = {**self.forms, **AUTOCAST_FORMS} if self.autocast_on else self.forms
+        forms = PlainForms(table, indirect, self.least, keeps_autocast=bool(self.autocast_on))
         with PLAIN_ATTENTION, PLAIN_CALLS, WITHOUT_CUDNN if is_recurrent else contextlib.nullcontext():  # noqa: SIM117
-            with state.lent(stand_ins), graph(), PlainForms(self.forms, indirect, self.least):
+            with state.lent(stand_ins), graph(), self._autocast(), forms:
                 for cache in self.caches:
                     state.empty(*cache)
                 for name, mode in self.modes.items():
                     state.layers[name].training = mode
                 yield state.module
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.autocast_on is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.autocast_on, torch.bfloat16, cache_enabled=False)  # the weights are new each time
 
     def _unchanged(self, name: str, own: Tensor) -> Tensor:
         if self.shows_strays and own.requires_grad and own.is_leaf and name not in self.outside.keys() | self.written:

@@ -1,5 +1,6 @@
 """Plain forms of the operations that go wrong, or fail, with other weights, under `vmap` or differentiated twice."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -82,16 +83,33 @@ FORMS: dict[Callable[..., Any], Callable[..., Tensor]] = {
 }
 
 
+def _in_bfloat16(convolution: Callable[..., Tensor], /, *arguments: Any, **keywords: Any) -> Tensor:
+    def cast(value: Any) -> Any:
+        return value.bfloat16() if isinstance(value, Tensor) and torch.is_autocast_enabled(value.device.type) else value
+
+    return convolution(*map(cast, arguments), **{key: cast(value) for key, value in keywords.items()})
+
+
+AUTOCAST_FORMS = {one: functools.partial(_in_bfloat16, one) for one in (F.conv1d, F.conv2d, F.conv3d)}
+"""Under `vmap`, a convolution becomes an operation that the CPU's autocast leaves in float32."""
+
+
 class PlainForms(TorchFunctionMode):
-    """In this thread, answers the operations in `forms` with their plain forms, and turns autocast off.
+    """In this thread, answers the operations in `forms` with their plain forms.
 
     `stand_ins` replace tensors by their `id`. With `least`, no floating-point tensor is narrower than that.
+    Autocast is turned off, unless it `keeps_autocast`.
     """
 
     def __init__(
-        self, forms: Mapping[Any, Callable[..., Tensor]], stand_ins: Mapping[int, Tensor], least: torch.dtype | None
+        self,
+        forms: Mapping[Any, Callable[..., Tensor]],
+        stand_ins: Mapping[int, Tensor],
+        least: torch.dtype | None,
+        keeps_autocast: bool = False,
     ) -> None:
         super().__init__()
+        self._without_autocast = () if keeps_autocast else ("cpu", "cuda")
         self._forms, self._stand_ins, self._least = forms, stand_ins, least
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,7 +119,7 @@ class PlainForms(TorchFunctionMode):
             args, kwargs = self._given(args), {key: self._given(value) for key, value in kwargs.items()}
             if self._least and func in CASTS:
                 return args[0].to(self._least)
-        for device in ("cpu", "cuda"):
+        for device in self._without_autocast:
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     return func(*args, **kwargs)

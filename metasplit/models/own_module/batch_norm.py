@@ -12,11 +12,13 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from metasplit.errors import MetasplitError
+from metasplit.models.bridge.plain_forms import widened
 
 BY_AXES = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 
 def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, support: int | None) -> Tensor:
+    x = widened(x, torch.float32)  # under autocast
     axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
     centred = x - x[:support].mean(axes, keepdim=True)
     scale = (centred[:support].square().mean(axes, keepdim=True) + eps).rsqrt()

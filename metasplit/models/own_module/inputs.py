@@ -18,6 +18,8 @@ class InputForm(NamedTuple):
     """Those are stored as bytes with their channels last. Arrays reach the module as they are stored."""
     dtype: torch.dtype
     device: torch.device
+    is_reduced: bool
+    """Whether the module runs under autocast to bfloat16, wherever the caller does not need more precision."""
 
     def random(self, count: int) -> Tensor:
         """One task's examples as they are stored, the same each time."""

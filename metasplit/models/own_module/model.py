@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from metasplit.device_errors import reraise_if_of_the_device
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model, Weights
 from metasplit.models.bridge.bridge import Bridge
@@ -16,6 +17,7 @@ from metasplit.models.bridge.first_use import InputsError
 from metasplit.models.bridge.frozen_front import FrozenFronts
 from metasplit.models.bridge.head import head_input
 from metasplit.models.bridge.module_state import ModuleState
+from metasplit.models.bridge.naming import describe_failed, first_line
 from metasplit.models.bridge.nested import pick
 from metasplit.models.bridge.sample import Sample
 from metasplit.models.own_module.batch_norm import (
@@ -42,6 +44,7 @@ from metasplit.models.settings import ModelSettings
 class Batch(NamedTuple):
     inputs: Tensor
     fronts: FrozenFronts | None = None
+    reduced: bool = False
 
 
 class ModuleModel(Model):
@@ -105,7 +108,8 @@ class ModuleModel(Model):
 
     def prepare(self, inputs: Tensor, precise: bool = False) -> Batch:
         runs_once = self.is_frozen and self.has_features  # its features are kept instead
-        return Batch(self._standardise.stored(inputs), None if runs_once else FrozenFronts())
+        fronts, reduced = None if runs_once else FrozenFronts(), self._form.is_reduced and not precise
+        return Batch(self._standardise.stored(inputs), fronts, reduced)
 
     def features(self, weights: Weights, batch: Batch, statistics_from: Batch | None = None) -> Tensor:
         return self._run(functools.partial(head_input, self._head_name, _call), weights, batch, statistics_from)
@@ -129,7 +133,7 @@ class ModuleModel(Model):
     def _run(self, function: Function, weights: Weights, batch: Batch, support: Batch | None) -> Tensor:
         """`function(module, inputs)` for each task."""
         if support is None:
-            return self._bridge.run(function, weights, [batch.inputs], batch.fronts)
+            return self._bridge.run(function, weights, [batch.inputs], batch.fronts, batch.reduced).to(self._form.dtype)
         leading = support.inputs.shape[1]
 
         def beside_support(module: nn.Module, x: Tensor) -> Tensor:
@@ -138,7 +142,8 @@ class ModuleModel(Model):
 
         parts = batch.inputs.split(1, dim=1) if self._mixes_examples else [batch.inputs]
         joined = (torch.cat([support.inputs, queries], dim=1) for queries in parts)
-        return torch.cat([self._bridge.run(beside_support, weights, [x]) for x in joined], dim=1)
+        outputs = [self._bridge.run(beside_support, weights, [x], reduced=batch.reduced) for x in joined]
+        return torch.cat(outputs, dim=1).to(self._form.dtype)
 
     def _with_head(self, backbone: nn.Module, x: Tensor) -> nn.Module:
         try:
@@ -173,9 +178,21 @@ class ModuleModel(Model):
                 self.forward(one_task, Batch(x[None, [2, other]]), Batch(x[None, :2]))[:, 0] for other in (2, 3)
             )
         self._mixes_examples = not torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+        if self._form.is_reduced:
+            self._require_autocast(one_task, x)
         # Later, a check could fall into a CUDA graph, or share the random numbers with another thread.
         if x.is_cuda or self._bridge.is_random:
             self._bridge.check_now(together=True)
+
+    def _require_autocast(self, weights: Weights, x: Tensor) -> None:
+        try:
+            self.forward(weights, Batch(x[None], reduced=True))
+        except Exception as error:
+            reraise_if_of_the_device(error)
+            failed = describe_failed(self._bridge.caller.state.module, error)
+            raise MetasplitError(
+                f"{failed} fails under autocast: {first_line(error)} Set precision=float32."
+            ) from error
 
     def _checked_bridge(self, weights: Weights, x: Tensor, trained: bool) -> Bridge:
         """The first release trained some modules that are now refused, and their runs must open."""

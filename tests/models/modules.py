@@ -32,6 +32,9 @@ OUTPUTS = {
     "features only": lambda features, logits: (features[:, :2], None),
 }
 
+BRIEF = {"steps": 1, "meta_batch": 1, "eval.episodes": 2, "eval.val_episodes": 1, "eval.test_queries": 1}
+"""The least that still trains and scores."""
+
 
 class Inherits(nn.BatchNorm2d):
     def forward(self, x):

@@ -1,14 +1,17 @@
-"""ResNet-12, timm's models, backbones without a head and frozen ones. Nothing here downloads."""
+"""ResNet-12, backbones without a head, and frozen ones."""
 
 import pytest
 import torch
 from torch import nn
 
 import metasplit
-from metasplit.config.composition import options
+from metasplit.config.components import algorithm_of
+from metasplit.config.composition import compose
+from metasplit.config.identity import identity_of
 from metasplit.errors import MetasplitError
 from metasplit.models.resnet12 import resnet12
 from tests.helpers import FREE, relative_error, workload_of
+from tests.models.modules import BRIEF
 
 NARROW = {"model": "resnet12", "model.args.widths": [2, 3, 4, 5]}
 BACKBONE = {"model._target_": f"{__name__}.Backbone"}
@@ -40,9 +43,8 @@ def test_resnet12_has_the_published_size():
     assert sum(weight.numel() for weight in backbone.parameters()) == 12_424_320
 
 
-@pytest.mark.parametrize("method", sorted(set(options("method")) - {"baseline"}))
-def test_every_method_gives_every_layer_of_resnet12_a_gradient(tiny, method):
-    settings = {"method": method, "meta_batch": 1, "cv.folds": 2, "cg.steps": 1, "inner.batch": None}
+def test_every_layer_of_resnet12_gets_a_gradient(tiny):
+    settings = {"method": "train-val", "meta_batch": 1, "cg.steps": 1}
     step = workload_of(tiny | NARROW | settings).step
     gradient = step.unpack(step.gradient(step.initial_state().w0, 0)[0]).weights
     assert all(value.isfinite().all() and value.any() for name, value in gradient.items() if "block" in name)
@@ -50,12 +52,13 @@ def test_every_method_gives_every_layer_of_resnet12_a_gradient(tiny, method):
 
 def test_the_keys_of_a_built_in_module_name_its_run(tiny):
     changes = {}, {"model.args.widths": [2, 2, 2, 2]}, {"model.adapt": ["block4"]}, {"model.filters": 8}
-    paths = [metasplit.train(**tiny | NARROW | {"steps": 0, "meta_batch": 1} | change).path for change in changes]
-    assert len(set(paths)) == 3 and paths[0] == paths[-1]
+    settings = [compose(tiny | NARROW | change) for change in changes]
+    names = [identity_of(one, algorithm_of(one), "data", None).folder_name() for one in settings]
+    assert len(set(names)) == 3 and names[0] == names[-1]
 
 
 def test_a_backbone_gets_a_head_and_keeps_the_names_of_its_layers(tiny):
-    run = metasplit.train(**tiny | BACKBONE | {"model.adapt": ["norm"], "model.shared": ["conv.weight"]})
+    run = metasplit.train(**tiny | BRIEF | BACKBONE | {"model.adapt": ["norm"], "model.shared": ["conv.weight"]})
     weights = torch.load(run.path / "best.pt", weights_only=True)["weights"]
     trained = ["backbone.conv.weight", "backbone.norm.weight", "backbone.norm.bias", "head.weight", "head.bias"]
     assert (list(weights), weights["head.weight"].shape) == (trained, (3, 64))
@@ -71,8 +74,11 @@ def test_a_forgotten_head_is_pointed_out_and_other_outputs_are_refused(tiny, cap
         workload_of(tiny | BACKBONE | {"model.args.returns": "pair"})
 
 
-@pytest.mark.parametrize("method", ["train-train", "train-val", "maml"])
-@pytest.mark.parametrize("change", [{}, {"model.feature_length": 2, "eval.batch_norm": "inductive"}], ids=str)
+@pytest.mark.parametrize(
+    ("method", "change"),
+    [("train-train", {}), ("maml", {}), ("train-val", {"model.feature_length": 2, "eval.batch_norm": "inductive"})],
+    ids=str,
+)
 def test_a_frozen_backbone_sees_each_image_once_and_gives_the_same(tiny, monkeypatch, method, change):
     settings = {"method": method, "inner.steps": 5, "inner.batch": None, "outer.learn_head": True, "meta_batch": 1}
     workload = workload_of(tiny | FREE | BACKBONE | FROZEN | settings | change | {"precision": "float64"})

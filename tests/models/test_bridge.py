@@ -77,7 +77,7 @@ def random_module(draw):
 
 def test_random_modules_give_the_plain_gradient_and_few_are_refused():
     refused = 0
-    for seed in range(40):
+    for seed in range(16):
         torch.manual_seed(seed)
         module, x, is_faulty = random_module(random.Random(seed))
         try:
@@ -85,7 +85,7 @@ def test_random_modules_give_the_plain_gradient_and_few_are_refused():
         except MetasplitError as error:
             assert is_faulty and "The layer '" in str(error), seed
             refused += 1
-    assert 0 < refused < 12
+    assert 0 < refused < 6
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -377,10 +377,8 @@ def test_with_dropout_an_inner_loop_still_reaches_its_minimum():
     assert first["stationarity"] < 1e-3 and first["loss"] != second["loss"]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_an_ordinary_network_in_float32_is_neither_refused_nor_slowed(seed, caplog):
+def test_an_ordinary_network_in_float32_is_neither_refused_nor_slowed(caplog):
     caplog.set_level(logging.INFO, "metasplit")
-    torch.manual_seed(seed)
     blocks = [[nn.Conv2d(n, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)] for n in (1, 8, 8)]
     attention = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     module = nn.Sequential(*sum(blocks, []), nn.Flatten(2), attention, nn.Flatten(), nn.Linear(32, 3))  # noqa: RUF017

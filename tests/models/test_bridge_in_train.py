@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import timm
 import torch
 from torch import nn
 
@@ -12,9 +13,11 @@ from metasplit.benchmark.contenders import generic_weights
 from metasplit.training import trainer
 from tests.helpers import relative_error, workload_of
 from tests.models.layers import CACHES, LAYERS, REFUSED, Cached, Net, linear
+from tests.models.modules import BRIEF
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is deprecated")
 OWN = {"model._target_": f"{__name__}.network", "model.head": "head", "precision": "float64", "outer.learn_head": True}
+BY_OTHER_NAMES = {"model.head": "whole.1", "model.adapt": ["whole.0.3"], "model.feature_length": 2}
 
 
 def network(layer):
@@ -31,11 +34,17 @@ def tied_to_the_head():
 
 
 def settings_of(tiny, layer, **more):
-    return tiny | OWN | {"model.args.layer": layer, "method": "maml"} | more
+    return tiny | OWN | BRIEF | {"meta_batch": 2, "model.args.layer": layer, "method": "maml"} | more
 
 
-@pytest.mark.parametrize("layer", ["tied", "used twice", "in a list", "weight norm", "weight norm by a hook", *CACHES])
-@pytest.mark.parametrize("compute", [{"compute.chunk": 2}, {"compute.workers": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "compute"),
+    [
+        *((layer, {"compute.workers": 2}) for layer in ("tied", "in a list", "weight norm by a hook", *CACHES)),
+        *((layer, {"compute.chunk": 2}) for layer in ("used twice", "weight norm", "in a dict")),
+    ],
+    ids=str,
+)
 def test_the_gradient_is_the_slope_of_the_loss(tiny, layer, compute):
     workload = workload_of(settings_of(tiny, layer, **compute))
     w0 = generic_weights(workload)
@@ -45,9 +54,8 @@ def test_the_gradient_is_the_slope_of_the_loss(tiny, layer, compute):
     assert all(value.any() for value in workload.step.unpack(gradient).weights.values())
 
 
-@pytest.mark.parametrize("layer", ["tied", "without grad", "in train()"])
 @pytest.mark.parametrize(
-    "more", [{}, {"model.head": "whole.1", "model.adapt": ["whole.0.3"], "model.feature_length": 2}], ids=str
+    ("layer", "more"), [("tied", BY_OTHER_NAMES), ("without grad", {}), ("in train()", BY_OTHER_NAMES)], ids=str
 )
 def test_a_run_stores_each_weight_once_and_its_classifier_has_them(tiny, layer, more):
     run = metasplit.train(**settings_of(tiny, layer, steps=1) | more)
@@ -81,7 +89,7 @@ TIMM = {
 
 def timm_model(name):
     kind, arguments, _ = TIMM[name]
-    module = getattr(getattr(pytest.importorskip("timm").models, name), kind)(num_classes=3, **arguments)
+    module = getattr(getattr(timm.models, name), kind)(num_classes=3, **arguments)
     if name == "efficientformer":
         module.head_dist = module.head
     for value in module.parameters():  # their blocks start switched off

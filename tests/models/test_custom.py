@@ -7,20 +7,33 @@ import torch
 import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
-from metasplit.config.composition import CONFIGS
+from metasplit.config.components import build_components
+from metasplit.config.composition import compose, options
 from tests.helpers import relative_error, weights_of, workload_of
+from tests.models.modules import BRIEF
 
 OWN = {"model._target_": "tests.own_code.Net", "model.head": "fc"}
 
 
-@pytest.mark.parametrize("method", sorted(path.stem for path in (CONFIGS / "method").glob("*.yaml")))
-def test_an_own_module_trains_with_every_method(tiny, method):
-    settings = tiny | OWN | {"method": method, "steps": 2}
+@pytest.mark.parametrize("method", sorted(set(options("method")) - {"baseline"}))
+def test_every_method_gives_every_layer_of_an_own_module_a_gradient(tiny, method):
+    step = workload_of(
+        tiny | OWN | {"method": method, "meta_batch": 1, "cv.folds": 2, "cg.steps": 1, "inner.batch": None}
+    ).step
+    gradient = step.unpack(step.gradient(step.initial_state().w0, 0)[0]).weights
+    assert all(
+        value.isfinite().all() and value.any()
+        for name, value in gradient.items()
+        if name.endswith(".weight") and name != "fc.weight"
+    )
+
+
+def test_an_own_module_is_pretrained(tiny):
+    settings = tiny | OWN | BRIEF | {"method": "baseline", "pretrain.epochs": 1}
     assert not torch.equal(weights_of(metasplit.train(**settings)), workload_of(settings).step.initial_state().w0)
 
 
-@pytest.mark.parametrize("chunk", [1, 2])
-@pytest.mark.parametrize("batch_norm", ["transductive", "inductive"])
+@pytest.mark.parametrize(("chunk", "batch_norm"), [(1, "transductive"), (2, "inductive")])
 def test_the_plain_conv4_as_an_own_module_equals_the_built_in_one(tiny, chunk, batch_norm):
     settings = tiny | {"method": "train-val", "precision": "float64", "eval.batch_norm": batch_norm}
     own = {"model._target_": "metasplit.models.plain_conv4.plain_conv4", "model.head": "head", "compute.chunk": chunk}
@@ -32,7 +45,10 @@ def test_the_plain_conv4_as_an_own_module_equals_the_built_in_one(tiny, chunk, b
 
 def test_frozen_weights_stay_and_are_stored_and_shared_ones_learn(tiny):
     settings = (
-        tiny | OWN | {"method": "train-val", "model.adapt": [], "model.shared": ["neck"], "model.batch_norm": "frozen"}
+        tiny
+        | OWN
+        | BRIEF
+        | {"steps": 2, "method": "train-val", "model.adapt": [], "model.shared": ["neck"], "model.batch_norm": "frozen"}
     )
     run, fresh = metasplit.train(**settings), workload_of(settings).components.model
     saved = torch.load(run.path / "best.pt", weights_only=True)
@@ -44,24 +60,17 @@ def test_frozen_weights_stay_and_are_stored_and_shared_ones_learn(tiny):
 
 
 def test_resnet18_trains_its_last_block_and_head_only(tiny):
-    changes = {
-        "model": "resnet18",
-        "model.args.weights": None,
-        "steps": 1,
-        "shot": 1,
-        "eval.episodes": 2,
-        "eval.val_episodes": 1,
-    }
-    run = metasplit.train(**tiny | changes | {"outer.learn_head": True})
-    trained = torch.load(run.path / "best.pt", weights_only=True)["weights"]
-    assert all(name.startswith(("layer4.1.", "fc.")) for name in trained)
-    assert trained["fc.weight"].shape == (3, 512) and trained["fc.weight"].any()
+    trained = build_components(compose(tiny | {"model": "resnet18"}), trained=True).model.initial_weights(3, 0)
+    assert {name.rpartition(".")[0][:8] for name in trained} == {"layer4.1", "fc"} and trained["fc.weight"].shape == (
+        3,
+        512,
+    )
 
 
 def test_editing_the_modules_source_starts_another_run_once_it_is_loaded(tiny, tmp_path, caplog):
     source = "from torch import nn\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(768, 2))\n"
     (tmp_path / "edited_net.py").write_text(source)
-    settings = tiny | {"model._target_": "edited_net.net", "model.head": "1", "steps": 0}
+    settings = tiny | BRIEF | {"model._target_": "edited_net.net", "model.head": "1", "steps": 0}
     first = metasplit.train(**settings)
     (tmp_path / "edited_net.py").write_text(source.replace("nn.Flatten()", "nn.Flatten(1)"))
     assert metasplit.train(**settings).path == first.path and "edited after it was imported" in caplog.text
@@ -71,10 +80,9 @@ def test_editing_the_modules_source_starts_another_run_once_it_is_loaded(tiny, t
     assert "has changed since" in caplog.text
 
 
-@pytest.mark.parametrize("chunk", [1, 2])
-def test_attention_is_differentiated_twice(tiny, chunk):
-    own = {"model._target_": "tests.own_code.Attention", "method": "train-val", "compute.chunk": chunk, "steps": 1}
-    assert metasplit.train(**tiny | OWN | own).results["diagnostics"]["distance_from_first_order"] > 0
+def test_attention_is_differentiated_twice(tiny):
+    own = {"model._target_": "tests.own_code.Attention", "method": "train-val", "compute.chunk": 2, "meta_batch": 2}
+    assert metasplit.train(**tiny | OWN | BRIEF | own).results["diagnostics"]["distance_from_first_order"] > 0
 
 
 def test_inductive_queries_stay_independent_under_functional_batch_norm(tiny):

@@ -68,9 +68,9 @@ def module_of(forward, front=None):
 def compare(monkeypatch, module, method, x):
     """Returns how often the front ran in one call after the checks, with and without the shortcut."""
     y, before, results = labels(), snapshot(module), []
-    for _ in range(2):
-        learner = MetaLearner(module, method, inner={"steps": 3, "lr": 0.1}, cg={"steps": 2})
-        for _ in range(2):
+    learner = MetaLearner(module, method, inner={"steps": 3, "lr": 0.1}, cg={"steps": 2})
+    for calls in (2, 1):
+        for _ in range(calls):
             module.zero_grad()
             seen.clear()
             torch.manual_seed(0)

@@ -8,6 +8,7 @@ from torch import nn
 
 import metasplit
 from metasplit.models.bridge.calling import Caller
+from tests.models.modules import BRIEF
 
 
 def backbone():
@@ -34,7 +35,9 @@ def kept(name):
 def test_train_leaves_a_kept_module_as_it_was(tiny):
     module = KEPT["plain"]
     before, layers = copy.deepcopy(module.state_dict()), list(module)
-    metasplit.train(**tiny, model={"_target_": f"{__name__}.kept", "args": {"name": "plain"}}, precision="float64")
+    metasplit.train(
+        **tiny | BRIEF, model={"_target_": f"{__name__}.kept", "args": {"name": "plain"}}, precision="float64"
+    )
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert list(module) == layers and module.training and all(one.requires_grad for one in module.parameters())
 

@@ -14,7 +14,7 @@ from metasplit.schema import merge
 from tests.helpers import REPOSITORY, arguments, make_pictures, relative_error, results_in, write_classes
 
 SHORT = {"steps": 1, "meta_batch": 1, "shot": 1, "way": 2, "data.size": 16, "inner.steps": 2, "train_queries": 1}
-SHORT |= {"eval.episodes": 2, "eval.val_episodes": 1, "eval.inner_steps": 1}
+SHORT |= {"eval.episodes": 2, "eval.val_episodes": 1, "eval.inner_steps": 1, "eval.test": False}
 TINY = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
 
 

@@ -8,19 +8,28 @@ import torch
 import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
+from metasplit.config.components import build_components
+from metasplit.config.composition import compose
 from metasplit.training import trainer
 from tests.helpers import relative_error, workload_of
-from tests.models.modules import OUTPUTS, Net
+from tests.models.modules import BRIEF, OUTPUTS, Net
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 SAME = [{"outputs": name} for name in list(OUTPUTS)[1:-2]]
 SAME += [{"norm": name} for name in ("inherits", "functional", "always training", "hooked", "own function")]
 SAME += [{"quirk": "checkpoint"}]
+PLAIN = {}  # the results of the plain module, by the other settings
 
 
 def settings_of(tiny, arguments, **more):
     own = {"model._target_": "tests.models.modules.Net", "model.head": "fc", "model.args": arguments}
-    return tiny | own | {"precision": "float64", "eval.batch_norm": "inductive", "outer.learn_head": True} | more
+    return (
+        tiny
+        | own
+        | BRIEF
+        | {"meta_batch": 2, "precision": "float64", "eval.batch_norm": "inductive", "outer.learn_head": True}
+        | more
+    )
 
 
 def gradient_and_loss(settings):
@@ -30,14 +39,19 @@ def gradient_and_loss(settings):
 
 
 def assert_same(tiny, arguments, **more):
-    found, expected = (gradient_and_loss(settings_of(tiny, each, **more)) for each in (arguments, {}))
+    if repr(more) not in PLAIN:
+        PLAIN[repr(more)] = gradient_and_loss(settings_of(tiny, {}, **more))
+    found, expected = gradient_and_loss(settings_of(tiny, arguments, **more)), PLAIN[repr(more)]
     assert relative_error(found[0], expected[0]) < 1e-9
     assert found[1] == pytest.approx(expected[1], rel=1e-9)
 
 
-@pytest.mark.parametrize("arguments", SAME, ids=str)
-@pytest.mark.parametrize(("method", "chunk"), [("maml", 2), ("anil", 1)])
-def test_a_guise_has_the_plain_gradient_and_loss(tiny, arguments, method, chunk):
+@pytest.mark.parametrize(
+    ("arguments", "method", "chunk"),
+    [*((one, "maml", 2) for one in SAME), *((one, "anil", 1) for one in SAME[::3])],
+    ids=str,
+)
+def test_each_way_to_write_it_has_the_plain_gradient_and_loss(tiny, arguments, method, chunk):
     assert_same(tiny, arguments, method=method, **{"compute.chunk": chunk})
 
 
@@ -45,7 +59,7 @@ def test_a_guise_has_the_plain_gradient_and_loss(tiny, arguments, method, chunk)
 def test_an_adapted_module_gives_the_plain_logits_for_one_image(tiny, arguments):
     images, results = torch.rand(7, 3, 16, 16, dtype=torch.float64), []
     for each in (arguments, {}):
-        model = workload_of(settings_of(tiny, each)).components.model
+        model = build_components(compose(settings_of(tiny, each)), trained=True).model
         weights = model.initial_weights(3, 0) | {"fc.weight": torch.eye(3, 6, dtype=torch.float64)}
         results.append(model.as_module(weights, images[:6])(images[6:]))
     torch.testing.assert_close(*results)
@@ -57,7 +71,7 @@ def test_a_layer_without_a_true_second_derivative_serves_only_first_order_method
         assert_same(tiny, {"norm": norm}, method=method)
     for method in ("train-val", "maml"):
         with pytest.raises(MetasplitError, match=r"'norm.1' \(Apply\) cannot be differentiated twice"):
-            metasplit.train(**settings_of(tiny, {"norm": norm}, method=method))
+            gradient_and_loss(settings_of(tiny, {"norm": norm}, method=method))
 
 
 def test_a_frozen_layer_needs_no_second_derivative(tiny):

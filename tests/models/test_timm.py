@@ -60,7 +60,7 @@ def test_a_cards_command_keeps_a_size_that_is_the_data_sets_own():
 def test_a_saved_model_gets_its_size_and_normalisation(tiny, cli, typed, size):
     name, usual = saved_model("vit"), {key: value for key, value in tiny.items() if key != "data.size"}
     model = {"model": "timm", "model.args.model_name": name, "model.adapt": [], "method": "baseline"}
-    cli("train", *arguments(usual | model | typed | {"eval.episodes": 2, "eval.val_episodes": 1}))
+    cli("train", *arguments(usual | model | typed | {"eval.test": False, "eval.val_episodes": 1}))
     run = metasplit.load_run(*Path("runs").glob("baseline*"))
     assert {Leak.IMAGENET, Leak.FILE} == set(run.results["possible_leaks"])
     images, read = torch.rand(2, 3, size, size), []

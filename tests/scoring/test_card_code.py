@@ -55,10 +55,9 @@ def test_for_the_shipped_weights(name, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "classifies"),
     [
-        ({"model.feature_length": 2}, True),
         ({"model.feature_blur": True, "model.prior_images": 4}, True),
         (PARTS | {"method": "train-val"}, True),
-        ({"outer.learn_head": True}, False),
+        ({"outer.learn_head": True, "model.feature_length": 2}, False),
     ],
     ids=str,
 )

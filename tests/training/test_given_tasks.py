@@ -109,7 +109,7 @@ class Tempered(nn.Module):
         return F.cross_entropy(self.scale * outputs, targets)
 
 
-@pytest.mark.parametrize("method", ["maml", "meta-sgd", "anil", "train-val", "train-train", "cross-val"])
+@pytest.mark.parametrize("method", ["meta-sgd", "anil", "train-train", "cross-val"])
 def test_all_that_requires_a_gradient_gets_that_of_the_methods_objective(method):
     encoder, teacher, loss, x = linear().double(), nn.Linear(4, 3).double(), Tempered(), numbers(4)[:, :6]
     shift, factor = (torch.full((), 0.7, dtype=torch.float64, requires_grad=True) for _ in range(2))

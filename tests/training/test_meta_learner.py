@@ -22,7 +22,7 @@ def flat(tensors):
 
 
 @pytest.mark.parametrize("method", ["train-train", "train-train-implicit", "train-val"])
-def test_a_linear_module_lands_on_each_arms_ridge_closed_form(method):
+def test_a_linear_module_has_each_methods_gradient_in_closed_form(method):
     x, truth = torch.randn(TASKS, N, DIM, dtype=torch.float64), torch.randn(TASKS, DIM, 1, dtype=torch.float64)
     y = (x @ truth)[..., 0]
     whole, first, second = (part.mT @ part / part.shape[1] for part in (x, x[:, :3], x[:, 3:]))
@@ -35,13 +35,8 @@ def test_a_linear_module_lands_on_each_arms_ridge_closed_form(method):
     module = nn.Linear(DIM, 1, bias=False).double()
     exact = {"inner": {"steps": 50, "lr": 0.2}, "cg": {"steps": DIM + 1, "damping": 0}}
     learner = MetaLearner(module, method, lam=LAM, loss=half_squared, **exact)
-    curvatures = torch.linalg.eigvalsh(a.mean(0))
-    optimizer = torch.optim.SGD(module.parameters(), float(2 / (curvatures[0] + curvatures[-1])))
-    for _ in range(20):
-        optimizer.zero_grad()
-        learner.backward(x[:, :3], y[:, :3], x[:, 3:], y[:, 3:])
-        optimizer.step()
-    assert relative_error(module.weight[0], torch.linalg.solve(a.sum(0), (a @ truth).sum(0))[:, 0]) < 1e-7
+    learner.backward(x[:, :3], y[:, :3], x[:, 3:], y[:, 3:])
+    assert relative_error(module.weight.grad[0], (a @ (module.weight.mT - truth)).mean(0)[:, 0]) < 1e-7
     ridge = shrink[0] @ (x[0].T @ y[0] / N + LAM * module.weight[0])
     assert relative_error(learner.adapt(x[0], y[0]).weight[0], ridge) < 1e-7
     assert not list(Path().iterdir())

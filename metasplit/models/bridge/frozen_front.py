@@ -48,6 +48,8 @@ class Front(NamedTuple):
     calls: dict[str, list[Skipped | None]]
     """Each layer's first calls in turn, with None for one that must run."""
     kept: list[Tensor]
+    places: tuple[tuple[int, str, int], ...] = ()
+    """Where each of those came from: the call's number, its layer, and the position among its outputs."""
 
     def replaying(self, caller: Caller, function: Function) -> Function:
         """`function`, which then takes copies of `kept` after its inputs."""
@@ -87,7 +89,7 @@ class FrozenFronts:
     def replay(
         self, caller: Caller, function: Function, weights: Weights, inputs: Sequence[Tensor], together: bool
     ) -> Tensor:
-        if together:  # a module that passes through `vmap` calls the same layers in every task
+        if together and len({front.places for front in self._fronts}) == 1:
             kept = map(torch.stack, zip(*(front.kept for front in self._fronts), strict=True))
             return caller.together(self._fronts[0].replaying(caller, function), weights, [*inputs, *kept])
         outputs = []
@@ -194,13 +196,13 @@ class _Recorder(TorchFunctionMode):
         """The rest can use only those outputs that the module's code has read, or still holds."""
         self.is_watching, read = False, {one() for one in self._read}
         calls: dict[str, list[Skipped | None]] = {name: [] for name, form, _ in self._calls if form}
-        kept = []
-        for name, form, outputs in self._calls:
+        kept: dict[tuple[int, str, int], Tensor] = {}
+        for number, (name, form, outputs) in enumerate(self._calls):
             needed = [one for one in outputs if one in read or one.original() is not None]
             blanks = [None if one in needed else one.copy.to("meta") for one in outputs]
-            kept += [one.copy for one in needed]
+            kept |= {(number, name, outputs.index(one)): one.copy for one in needed}
             calls.get(name, []).append(None if form is None else Skipped(form, blanks))
-        self.front = Front(calls, kept)
+        self.front = Front(calls, list(kept.values()), tuple(kept))
         raise _EndOfFront
 
 

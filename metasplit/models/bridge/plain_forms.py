@@ -90,7 +90,9 @@ def _in_bfloat16(convolution: Callable[..., Tensor], /, *arguments: Any, **keywo
     return convolution(*map(cast, arguments), **{key: cast(value) for key, value in keywords.items()})
 
 
-AUTOCAST_FORMS = {one: functools.partial(_in_bfloat16, one) for one in (F.conv1d, F.conv2d, F.conv3d)}
+AUTOCAST_FORMS: dict[Any, Callable[..., Tensor]] = {
+    one: functools.partial(_in_bfloat16, one) for one in (F.conv1d, F.conv2d, F.conv3d)
+}
 """Under `vmap`, a convolution becomes an operation that the CPU's autocast leaves in float32."""
 
 

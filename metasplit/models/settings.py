@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator
+
 from metasplit.schema import WEIGHTS, Count, Listed, Positive, PositiveCount, Rate, Section, limit, setting
 
 MODULES = ("resnet12", "timm")  # built in, but run as a user's own module is
 DEFAULT_MODELS = ("conv4", "projection", "mlp")  # for pictures, vectors and regression
 SHORT_NAMES = {"dinov2": ("vit_small_patch14_dinov2.lvd142m", 224)}
 CONV4_KEYS = ("filters", "feature_blur", "prior_images")
+# The layers of an nn.Sequential are named 0, 1 and so on, which the command line reads as numbers.
+LayerName = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,9 @@ class ModelSettings(Section):
     # The rest describe an nn.Module.
     _target_: str | None = setting(None, WEIGHTS)
     args: dict[str, Any] = setting(dict, WEIGHTS)
-    head: str | None = setting(None, WEIGHTS)
-    adapt: Listed[str] | None = setting(None, WEIGHTS)
-    shared: Listed[str] = setting((), WEIGHTS)
+    head: LayerName | None = setting(None, WEIGHTS)
+    adapt: Listed[LayerName] | None = setting(None, WEIGHTS)
+    shared: Listed[LayerName] = setting((), WEIGHTS)
     batch_norm: Literal["batch", "frozen"] = setting("batch", WEIGHTS)
     mean: Listed[float] = setting((0.0,), WEIGHTS)
     std: Listed[Positive] = setting((1.0,), WEIGHTS)

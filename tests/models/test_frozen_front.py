@@ -136,7 +136,7 @@ def test_in_a_run_each_image_passes_the_front_once(tiny, monkeypatch, compute):
 
 
 def test_a_batch_follows_new_frozen_weights(tiny):
-    own = {"model._target_": f"{__name__}.network", "model.head": "8", "model.adapt": ["6"]}
+    own = {"model._target_": f"{__name__}.network", "model.head": 8, "model.adapt": [6]}
     model, images = workload_of(tiny | own).components.model, torch.randint(256, (1, 4, 16, 16, 3))
     weights, batch = {name: one[None] for name, one in model.initial_weights(2, 0).items()}, model.prepare(images)
     before = model.features(weights, batch)

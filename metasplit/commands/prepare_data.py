@@ -2,7 +2,7 @@
 
 Converts a data set to a store under data.cache, says what layout it found and where the split came from, and saves
 a contact sheet. `train` prepares data by itself, but never downloads.
-NAME is mini-imagenet, tiered-imagenet, omniglot, cifar-fs, folder or glyphs."""
+NAME is mini-imagenet, tiered-imagenet, omniglot, cifar-fs, folder, arrays or glyphs."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -58,11 +58,11 @@ def named_subfolders(folder: Path) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for path in subfolders(folder):
         if (first := named.setdefault(name_of(path), path)) != path:
-            raise twins(first, path)
+            raise same_name_twice(first, path)
     return named
 
 
-def twins(first: Path, second: Path) -> MetasplitError:
+def same_name_twice(first: Path, second: Path) -> MetasplitError:
     spelt = " and ".join(ascii(os.fsencode(path.name).decode("utf-8", "replace")) for path in (first, second))
     return MetasplitError(
         f"{first.parent} holds {name_of(first)} twice, under names that differ only in Unicode form: {spelt}. "
@@ -129,6 +129,8 @@ def class_folders(folder: Path) -> ClassFiles:
         if files := images_under(path, others):
             classes[name] = files
             skipped += others
+        elif name.lower() in ("split", "splits"):
+            continue
         elif (others := _of_the_user(others)) and all(file.lower().endswith(ANNOTATIONS) for file in others):
             remark("%s holds only tables or text, such as %s, so it is no class.", path, os.path.basename(others[0]))
         else:
@@ -150,6 +152,22 @@ def without_images(files: Sequence[str]) -> str:
 def report_skipped(files: Sequence[str]) -> None:
     if files := _of_the_user(files):
         remark("Passed over %d files (%s), such as %s.", len(files), _suffixes(files), files[0])
+
+
+def refuse_failed_download(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
+    except OSError as error:
+        is_broken = path.is_symlink() and not os.path.exists(path)
+        cause = describe_broken_link(path) if is_broken else f"Cannot read {path}: {error.strerror}. Check the path."
+        raise MetasplitError(cause) from error
+    if not start:
+        raise MetasplitError(f"{path} is empty. Get it again.")
+    if start.lower().startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        raise MetasplitError(f"{path} is a web page, not data: its download failed. Download the raw file again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise MetasplitError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
 
 
 def _of_the_user(files: Sequence[str]) -> list[str]:

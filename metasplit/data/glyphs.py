@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw
 
-from metasplit.data.rows import Row
+from metasplit.data.rows import Row, Source
 
 VERSION = 1  # raise it with any change to the drawing, so that cached stores are made again
 CLASSES = {"train": 240, "val": 60, "test": 60}
@@ -16,6 +16,11 @@ CANVAS = 64
 
 _ALONG = np.linspace(0, 1, 9)[:, None]
 _BEZIER = np.hstack([(1 - _ALONG) ** 2, 2 * _ALONG * (1 - _ALONG), _ALONG**2])
+
+
+def glyph_source(seed: int) -> Source:
+    where = f"generated from data.seed={seed}"
+    return Source("generated", where, lambda: list(glyph_rows(seed)), is_packed=True, version=VERSION)
 
 
 def glyph_rows(seed: int) -> Iterator[Row]:

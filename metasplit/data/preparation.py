@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,14 +15,25 @@ from metasplit.data.checksums import image_digest
 from metasplit.data.encoding import Encoder, encoded
 from metasplit.data.generations import discard, generations, newest, next_generation
 from metasplit.data.images import ImageShape, conform
-from metasplit.data.readers import recognise
-from metasplit.data.readers.base import Found, Request
-from metasplit.data.readers.beside import refuse_split_beside
+from metasplit.data.prepared import INDEX, read_prepared
+from metasplit.data.readers import places, recognise, with_given_split
+from metasplit.data.readers.other_splits import DOCUMENTS, check_beside, check_under
 from metasplit.data.remarks import keeping_remarks, without_places
-from metasplit.data.rows import Example, Row, class_sizes, loaded
-from metasplit.data.settings import DataSettings
+from metasplit.data.rows import Example, Row, Source, class_sizes, loaded
+from metasplit.data.settings import LEGACY_NAMES, READING_KEYS, DataSettings
+from metasplit.data.splitting import split_rows
 from metasplit.data.standards import STANDARDS
-from metasplit.data.store import ARRAY_FILES, MANIFEST, SPLITS, Item, Manifest, Store, read_manifest, write_store
+from metasplit.data.store import (
+    ARRAY_FILES,
+    MANIFEST,
+    SPLITS,
+    Classes,
+    Item,
+    Manifest,
+    Store,
+    read_manifest,
+    write_store,
+)
 from metasplit.errors import MetasplitError
 from metasplit.files import refuse_inside
 from metasplit.locks import locked
@@ -35,7 +46,7 @@ def open_store(settings: DataSettings, look_again: bool = False, encoder: Encode
     """With `look_again`, the layout is recognised, and remarked on, even if no file has changed."""
     if not settings.has_store:
         raise MetasplitError(
-            f"data={settings.name} is drawn as it is needed and has no images to prepare. Choose another data set."
+            f"data={settings.name} is drawn as it is needed and has no examples to prepare. Choose another data set."
         )
     root, cache = None if settings.is_generated else find_root(settings), user_path("data.cache", settings.cache)
     refuse_inside("data.cache", settings.cache, root)
@@ -49,23 +60,38 @@ def open_store(settings: DataSettings, look_again: bool = False, encoder: Encode
         _look_beside(settings, store.classes, store.manifest.is_random)
         return store
 
-    lists = _absolute_lists(settings)
-    with keeping_remarks(root, lists) as warnings:
-        found = recognise(Request(root, replace(settings, lists=lists))) if root else _generated(settings)
-    if isinstance(found.layout, Mapping):
-        _look_beside(settings, found.layout, found.is_dealt)
-    notes = {"split": without_places(found.split_from, root, lists), "is_dealt": found.is_dealt, "warnings": warnings}
-    # Both are taken before any image is read, so that a change during the reading shows next time.
-    signature, watched = sources.signature(found), root and sources.watch_list(found, root)
+    return _from_files(root, replace(settings, lists=_absolute_lists(settings)), encoder)
+
+
+def _from_files(root: Path | None, settings: DataSettings, encoder: Encoder | None) -> Store:
+    first, cache = _first_generation(settings, encoder), user_path("data.cache", settings.cache)
+    is_own_folder = root is not None and root.is_dir() and not (root / INDEX).is_file()
+    # Stamps are taken before any example is read, so that a change during the reading shows next time.
+    with keeping_remarks(root, settings.lists) as warnings:
+        source = _source(root, settings)
+        files: list[str | Path] = list(source.files)
+        signature = sources.signature(files, source.form, source.version)
+        known = read_manifest(newest(first)) if source.is_packed and _is_current(newest(first), signature) else None
+        rows, is_random = ([], known.is_random) if known else split_rows(source, settings)
+        classes = known.classes if known else class_sizes(rows)
+        if not source.is_packed:
+            files = [*(row.origin for row in rows), *files]
+            signature = sources.signature(files, source.form, classes)
+        if root and is_own_folder and settings.look_beside and (is_random or not settings.lists):
+            check_under(root, classes, is_random, source.files)
+    _look_beside(settings, classes, is_random)
+    # A split that data.look_beside=false passed over must stop the next run that does look.
+    watched = root and settings.look_beside and sources.watch_list(files, _consulted(root, settings), root)
+    drawn = f", split at random by data.seed={settings.seed}" + " and data.legacy=true" * settings.legacy
+    split = without_places(source.where, root, settings.lists) + drawn * is_random
+    notes = {"split": split, "is_dealt": is_random, "warnings": known.warnings if known else warnings}
 
     def write(folder: Path) -> None:
-        with contextlib.ExitStack() as stack:
-            rows = found.rows(stack)
-            items = stack.enter_context(contextlib.closing(_items(rows, settings, encoder)))
-            described = {"form": found.form, "signature": signature, "encoder": encoder and encoder.key}
-            write_store(folder, class_sizes(rows), items, described | notes)
+        with contextlib.closing(_items(rows, settings, encoder)) as items:
+            described = {"form": source.form, "signature": signature, "encoder": encoder and encoder.key}
+            write_store(folder, classes, items, described | notes)
 
-    store = Store(_current(first, signature, write), cache)
+    store = Store(newest(first) if known else _current(first, signature, write), cache)
     # A warning can change while the examples do not.
     earlier, store.manifest = store.manifest, Manifest.model_validate(store.manifest.model_dump(by_alias=True) | notes)
     with contextlib.suppress(MetasplitError):  # a read-only cache still opens, only more slowly
@@ -152,7 +178,7 @@ def find_root(settings: DataSettings) -> Path:
         raise MetasplitError(f"data.lists={settings.lists} does not exist. Point it to the folder of the split lists.")
     if settings.root is not None:
         root = user_path("data.root", settings.root)
-        if not root.is_dir():
+        if not (root.is_dir() or (settings.name == "arrays" and root.is_file())):
             problem = (
                 "is a file. Give its folder, and unpack it if it is an archive"
                 if root.exists()
@@ -178,23 +204,35 @@ def given_root(settings: DataSettings) -> Path:
     return given.parent.resolve() / given.name if given.is_symlink() else root
 
 
-def _look_beside(settings: DataSettings, classes: Mapping[str, Collection[str]], is_dealt: bool) -> None:
+def _look_beside(settings: DataSettings, classes: Classes, is_random: bool) -> None:
     """At every opening, since the folders round the root change too often to be watched.
 
     A benchmark with its own split often lies beside the lists of other benchmarks of the same classes.
     """
-    is_chosen = settings.legacy or not settings.look_beside or (settings.lists and not is_dealt)
-    if not is_chosen and (is_dealt or settings.name == "folder"):
+    is_chosen = settings.legacy or not settings.look_beside or (settings.lists and not is_random)
+    if not is_chosen and (is_random or settings.name == "folder") and not (find_root(settings) / INDEX).is_file():
         for root in dict.fromkeys([given_root(settings), find_root(settings)]):
-            refuse_split_beside(root, classes, is_dealt)
+            check_beside(root, classes, is_random)
+
+
+def _consulted(root: Path, settings: DataSettings) -> list[Path]:
+    """The folders in which lists were looked for, and their files."""
+    given = Path(settings.lists or root)
+    folders = [given if given.is_dir() else given.parent] if settings.lists else []
+    folders += places.list_folders(root) if root.is_dir() else []
+    return [*folders, *(file for folder in folders for file in places.documents(folder, DOCUMENTS))]
 
 
 def _first_generation(settings: DataSettings, encoder: Encoder | None) -> Path:
     root = None if settings.is_generated else find_root(settings)
     shape = encoder.key if encoder else (settings.size, settings.size, settings.channels)
     origin = repr((str(root), _absolute_lists(settings), shape, settings.seed, settings.holdout))
-    if settings.legacy != settings.may_be_dealt or settings.first_label is not None:  # else as release 0.1 named it
+    if (
+        settings.legacy != (settings.name in LEGACY_NAMES) or settings.first_label is not None
+    ):  # else as release 0.1 named it
         origin += repr((settings.legacy, settings.first_label))
+    reading = {key: getattr(settings, key) for key in READING_KEYS}
+    origin += "".join(ascii(item) for item in reading.items() if item[1] != getattr(DataSettings, item[0]))
     return user_path("data.cache", settings.cache) / f"{settings.name}-{_digest(origin)}"
 
 
@@ -210,9 +248,12 @@ def _absolute_lists(settings: DataSettings) -> str | None:
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
 
-def _generated(settings: DataSettings) -> Found:
-    split_from = f"generated from data.seed={settings.seed}"
-    return Found("generated", split_from, [], lambda _: list(glyphs.glyph_rows(settings.seed)), glyphs.VERSION)
+def _source(root: Path | None, settings: DataSettings) -> Source:
+    if root is None:
+        return glyphs.glyph_source(settings.seed)
+    if (root / INDEX).is_file():
+        return with_given_split(read_prepared(root, settings), settings)
+    return recognise(root, settings)
 
 
 def _is_current(folder: Path, signature: str) -> bool:

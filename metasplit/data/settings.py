@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from pydantic import BeforeValidator
+
 from metasplit.errors import MetasplitError
 from metasplit.schema import (
     NO_FLAG,
@@ -31,8 +33,10 @@ DataName = Literal[
     "taskset",
     "episodes",
 ]
+Column = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 CONTENT = "data.fingerprint"
-DEALT = ("folder", "omniglot")
+LEGACY_NAMES = ("folder", "omniglot")  # whose classes release 0.1 split at random, in another way
+READING_KEYS = ("label_column", "ignore_columns", "class_depth", "whole_classes")  # that settle how files are read
 REGRESSIONS = ("linear", "sine")
 GIVEN = ("taskset", "episodes")  # by a program, as `episodes=`
 
@@ -48,14 +52,22 @@ class DataSettings(Section):
     channels: Annotated[Literal[1, 3], NO_FLAG] = setting(1, WEIGHTS, through=CONTENT)
     augment: bool = setting(False, WEIGHTS)
     rotations: bool = setting(False, WEIGHTS)
-    seed: Seed = setting(0, WEIGHTS, through=CONTENT)  # of the glyphs, the linear centroid, and splits dealt here
+    seed: Seed = setting(0, WEIGHTS, through=CONTENT)  # of the glyphs, the linear centroid, and a random split
     # The share of one folder's classes for val, and again for test.
     holdout: Annotated[float, Range(0, 0.45)] = setting(0.2, WEIGHTS, through=CONTENT)
-    # Whether a split that lies just outside the root stops the run.
+    # Whether a split that lies under or beside the root, and is not followed, stops the run.
     look_beside: bool = setting(True, WEIGHTS, through=CONTENT)
     # The label that the first of a list of class names belongs to, where the files do not show it.
     first_label: Annotated[Literal[0, 1], NO_FLAG] | None = setting(None, WEIGHTS, through=CONTENT)
-    # Deals and names the classes as release 0.1 did, so that its runs keep their split.
+    # The column of a table that has the classes: its name or, where there is no header, its number from 1.
+    label_column: Column | None = setting(None, WEIGHTS, through=CONTENT)
+    # Those of a table that are no features. Any list, even an empty one, says that all the others are.
+    ignore_columns: Listed[Column] | None = setting(None, WEIGHTS, through=CONTENT)
+    # Whether the classes are the folders themselves (1) or the folders inside them (2), where that is not plain.
+    class_depth: Annotated[Literal[1, 2], NO_FLAG] | None = setting(None, WEIGHTS, through=CONTENT)
+    # Takes all the images of each class in Ravi's lists, for folders that hold only the chosen ones.
+    whole_classes: bool = setting(False, WEIGHTS, through=CONTENT)
+    # Splits and names the classes as release 0.1 did, so that its runs keep their data.
     legacy: bool = setting(False, WEIGHTS, through=CONTENT)
     dim: Annotated[PositiveCount, limit(10**6)] = setting(20, WEIGHTS, through=CONTENT)
     n: Annotated[PositiveCount, limit(10**6)] = setting(20, WEIGHTS, through="n1")
@@ -96,9 +108,9 @@ class DataSettings(Section):
         return self.n if self.name == "linear" else None
 
     @property
-    def may_be_dealt(self) -> bool:
-        """A benchmark has a published split, so only own images are dealt, and Omniglot, which has several."""
-        return self.name in DEALT
+    def may_split_at_random(self) -> bool:
+        """A benchmark has a published split, so only one's own data may, and Omniglot, which has several."""
+        return self.name in ("folder", "arrays", "omniglot")
 
     @property
     def may_be_mirrored(self) -> bool:

@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from metasplit.data.images import is_image
-from metasplit.data.readers.base import Found
 from metasplit.errors import MetasplitError
 from metasplit.files import write_atomically
 
@@ -14,24 +13,28 @@ WATCHED = "sources-3.txt"  # under a new name, every store's files are recognise
 TIFF_DECODING = 2  # raise it with any change to the pixels that a TIFF file gives
 
 
-def signature(found: Found) -> str:
-    has_tiff = any(str(file).lower().endswith((".tif", ".tiff")) for file in found.files)
+def signature(files: Sequence[str | Path], form: str, layout: object) -> str:
+    """A store is made again when this changes."""
+    has_tiff = any(str(file).lower().endswith((".tif", ".tiff")) for file in files)
     try:
-        return _stamp(map(os.fsencode, found.files), ascii((found.form, found.layout, *[TIFF_DECODING] * has_tiff)))
+        return _stamp(map(os.fsencode, files), ascii((form, layout, *[TIFF_DECODING] * has_tiff)))
     except OSError as error:
         raise MetasplitError(
             f"Cannot read {os.fsdecode(error.filename)}: {error.strerror}. Restore or remove it."
         ) from error
 
 
-def watch_list(found: Found, root: Path) -> bytes:
-    """The source files and their folders, whose times change when a file is added, led by their joint stamp."""
-    folders = {Path(folder) for folder in {os.path.dirname(file) for file in found.files}}
-    with_images = {os.path.dirname(file) for file in found.files if is_image(os.path.basename(file))}
+def watch_list(files: Sequence[str | Path], consulted: Sequence[Path], root: Path) -> bytes:
+    """The source files and their folders, whose times change when a file is added, led by their joint stamp.
+
+    A change to what was `consulted` could change how the data is read, so it is then recognised again.
+    """
+    folders = {Path(folder) for folder in {os.path.dirname(file) for file in files}}
+    with_images = {os.path.dirname(file) for file in files if is_image(os.path.basename(file))}
     folders |= {Path(inner) for folder in with_images for inner, _, _ in os.walk(folder)}  # some may be empty so far
     folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(root)}
-    consulted = [path for path in found.consulted if os.path.exists(path)]
-    paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *consulted, *found.files)]
+    consulted = [path for path in consulted if os.path.exists(path)]
+    paths = [os.fsencode(os.path.abspath(path)) for path in (*sorted(folders), *consulted, *files)]
     return b"\0".join([_stamp(paths).encode(), *paths])
 
 

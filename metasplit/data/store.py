@@ -196,14 +196,14 @@ def write_store(folder: Path, classes: Classes, items: Iterable[Item], notes: Ma
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def refuse_shared_classes(classes: Mapping[str, Iterable[str]], where: object) -> None:
+def refuse_shared_classes(classes: Mapping[str, Iterable[str]], where: object, or_else: str = "") -> None:
     first_seen: dict[str, str] = {}
     for split, names in classes.items():
         for name in names:
             if first_seen.setdefault(name, split) != split:
                 raise MetasplitError(
                     f"The class {name!r:.200} is in both {first_seen[name]} and {split} of {where}. "
-                    "Few-shot splits must not share a class: keep each in one split."
+                    f"Few-shot splits must not share a class: keep each in one split{or_else and f', or {or_else}'}."
                 )
 
 

@@ -23,11 +23,11 @@ def summarise(name: str, store: Store) -> str:
     ]
     for split, sizes in store.sizes.items():
         each = str(sizes.min()) if sizes.min() == sizes.max() else f"{sizes.min()} to {sizes.max()}"
-        lines.append(f"  {split:<5} {len(sizes):>5} classes {sizes.sum():>7} images ({each} in each)")
+        lines.append(f"  {split:<5} {len(sizes):>5} classes {sizes.sum():>7} examples ({each} in each)")
     if is_standard(name, store) is False:
         lines.append(f"These are not the published sizes of {name}, so results are marked as non-standard.")
     groups = store.manifest.duplicates
-    lines.append(f"Groups of identical images that cross splits: {len(groups)}")
+    lines.append(f"Groups of identical examples that cross splits: {len(groups)}")
     lines += [
         "  " + " = ".join(f"{origin} ({split})" for split, origin in group[:3]) for group in groups[:LISTED_DUPLICATES]
     ]

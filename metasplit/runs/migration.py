@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from metasplit.data.settings import DEALT
+from metasplit.data.settings import LEGACY_NAMES
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.leaks import NOT_IN_IMAGENET, Leak, weights_from_outside
 from metasplit.schema import merge
@@ -32,7 +32,7 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     record = dict(record)
     if "settings" in record:  # a split that was drawn at random was then drawn in another way
         data = record["settings"]["data"]
-        record["settings"] = {**record["settings"], "data": {"legacy": data["name"] in DEALT, **data}}
+        record["settings"] = {**record["settings"], "data": {"legacy": data["name"] in LEGACY_NAMES, **data}}
     for part in record.keys() & {"identity", "protocol"}:
         entries = {RENAMED_KEYS.get(key, key): value for key, value in record[part].items()}
         later = {key: value for key, (value, sign) in LATER_KEYS.items() if sign in entries and key not in entries}

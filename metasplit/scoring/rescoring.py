@@ -16,6 +16,7 @@ from metasplit.config.identity import short_hash
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import ALL, EpisodeSource
 from metasplit.data.open_episodes import removed_if_refused
+from metasplit.data.settings import READING_KEYS
 from metasplit.data.standards import STANDARDS
 from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, json_bytes, refuse_inside
@@ -35,6 +36,7 @@ from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 EPISODE_KEYS: tuple[str, ...] = (
     *("way", "shot", "eval.*"),
     *("data.name", "data.root", "data.lists", "data.cache", "data.look_beside"),
+    *(f"data.{key}" for key in READING_KEYS),  # the fingerprint tells whether they give the same data
 )
 OTHER_DATA_KEYS = ("data.seed", "data.holdout", "data.noise", "data.first_label", "data.legacy")
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from metasplit.config.composition import CHOICES, nested
 from metasplit.config.settings import Settings
+from metasplit.data.settings import READING_KEYS
 from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
 from metasplit.runs.checkpoint import Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import TEST_SCORE, build, flatten, merge, roles
 
-PLACES = ("data.root", "data.lists", "data.look_beside")  # the fingerprint tells whether they hold the same data
+# The fingerprint tells whether these give the same data.
+PLACES = ("data.root", "data.lists", "data.look_beside", *(f"data.{key}" for key in READING_KEYS))
 
 
 def extended_settings(overrides: Mapping[str, Any]) -> Settings:

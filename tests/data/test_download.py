@@ -44,7 +44,7 @@ def test_only_download_true_downloads_and_later_commands_find_it(server, cli, na
     assert "download=true" in cli("prepare_data", f"data={name}", fails=True)
     assert not Path("data").exists()
     printed = cli("prepare_data", f"data={name}", "download=true")
-    assert "test      4 classes      35 images" in printed and "non-standard" in printed
+    assert "test      4 classes      35 examples" in printed and "non-standard" in printed
     assert Image.open(printed.split("contact sheet: ")[1].strip()).height > 300
     shutil.rmtree(server)
     assert cli("prepare_data", f"data={name}") in printed

@@ -34,7 +34,7 @@ def classes(request):
         ("n00000001/00.jpg", "00.jpg", r"00\.jpg is a link .*loop of links"),
         ("n00000001/up", "..", "up is a loop of links"),
         ("here", ".", "here is a loop of links"),
-        ("twin", "n00000001", "'n00000001' and 'twin' both hold|'twin' and 'n00000001' both hold"),
+        ("copy", "n00000001", "'n00000001' and 'copy' both hold|'copy' and 'n00000001' both hold"),
     ],
 )
 def test_a_link_that_hides_or_repeats_a_class_is_named(classes, link, target, message):

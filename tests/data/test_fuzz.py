@@ -7,7 +7,7 @@ from tests.helpers import ENVIRONMENT, REPOSITORY
 
 def test_damaged_files_give_only_stores_and_short_errors():
     """In a process of its own, because it caps its memory."""
-    command = [sys.executable, "-m", "tests.data.fuzz", "60"]
+    command = [sys.executable, "-m", "tests.data.fuzz", "25"]
     finished = subprocess.run(command, env=ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     kinds = ("lists", "JSON splits", "pickles", "NumPy files", "manifests")

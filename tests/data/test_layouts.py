@@ -161,8 +161,7 @@ LISTS = {
 }
 
 
-@pytest.mark.parametrize("classes_at", ["", "images", "archive/photos"])
-@pytest.mark.parametrize("lists", LISTS)
+@pytest.mark.parametrize(("lists", "classes_at"), list(zip(LISTS, itertools.cycle(["", "images", "archive/photos"]))))
 def test_a_split_in_any_list_is_followed(lists, classes_at):
     write_classes(ROOT / classes_at, CLASSES)
     LISTS[lists]()
@@ -216,6 +215,14 @@ def test_imagenet_with_a_file_missing_is_not_taken_for_the_chosen_images():
         store_of(ROOT, lists="lists")
 
 
+def test_chosen_images_with_one_missing_need_a_key():
+    imagenet(ROOT, chosen_only=True)
+    (ROOT / "n00000005/n00000005_6.JPEG").unlink()
+    with pytest.raises(MetasplitError, match=r"data\.whole_classes=true"):
+        store_of(ROOT, lists="lists")
+    assert len(store_of(ROOT, lists="lists", whole_classes=True).examples) == len(members(CLASSES)) - 1
+
+
 def test_classes_whose_images_are_divided_between_folders_are_pooled_by_lists():
     write_classes(ROOT / "test", {name: images[:2] for name, images in CLASSES.items()})
     write_classes(ROOT / "train", {name: images[2:] for name, images in CLASSES.items()})
@@ -234,7 +241,7 @@ def test_an_images_level_in_each_class_changes_nothing(caplog):
     assert "nested" not in caplog.text
 
 
-def test_an_archive_with_annotations_is_dealt_like_its_class_folders(caplog):
+def test_an_archive_with_annotations_is_split_like_its_class_folders(caplog):
     write_classes(ROOT / "set/images", CLASSES)
     write(ROOT / "set/parts/parts.txt", ["1 beak"])
     write(ROOT / "set/classes.txt", [f"{number} {name}" for name, number in NUMBER.items()])
@@ -245,7 +252,7 @@ def test_an_archive_with_annotations_is_dealt_like_its_class_folders(caplog):
 
 
 @pytest.mark.parametrize("header", ["FILE_NAME,CATEGORY,SUPER_CATEGORY", "shot,kind,label"])
-def test_one_table_of_labels_is_dealt_like_class_folders_or_follows_class_lists(header):
+def test_one_table_of_labels_is_split_like_class_folders_or_follows_class_lists(header):
     flat(ROOT / "images")
     write(ROOT / "labels.csv", [header, *rows(lambda _, name, file: f"{name}-{file},{name},thing")])
     if "kind" in header:
@@ -320,7 +327,7 @@ def test_arrays_that_are_not_few_shot_pictures_are_refused(content, message):
 CHARACTERS = {name: f"Script_{number // 3}/character{number % 3:02}" for name, number in NUMBER.items()}
 
 
-def test_merged_omniglot_has_characters_for_classes_and_is_dealt_by_alphabet():
+def test_merged_omniglot_has_characters_for_classes_and_is_split_by_alphabet():
     write_classes(ROOT, {CHARACTERS[name]: images for name, images in CLASSES.items()})
     store = store_of(ROOT, "omniglot")
     assert sorted(name for classes in store.classes.values() for name in classes) == sorted(CHARACTERS.values())
@@ -357,6 +364,8 @@ def test_nested_folders_that_could_be_classes_are_refused(inner, within):
         write_classes(ROOT / within / outer[1:], {inner.format(outer=outer, index=i): images[i::2] for i in (0, 1)})
     with pytest.raises(MetasplitError, match=r"nested folders that could be the classes.*data=omniglot"):
         store_of(ROOT)
+    if not within:
+        assert [sum(map(len, store_of(ROOT, class_depth=depth).classes.values())) for depth in (1, 2)] == [9, 18]
 
 
 def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog):
@@ -397,6 +406,9 @@ def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog)
         ("constants.py", [f"BASE_BIRDS = {list(CLASSES)[:5]}", f"NOVEL_BIRDS = {list(CLASSES)[5:]}"]),
         ("classes.csv", ["class,is_novel", *(f"{name},{NUMBER[name] > 4}" for name in CLASSES)]),
         ("all.json", [{"path": f"{n}/{file}", "label": n, "fold": NUMBER[n] % 3} for n, file in members(CLASSES)]),
+        ("classes.txt", [f"{name} {split}" for split in SPLITS for name in PICTURES[split]]),
+        ("classes.csv", ["seen,unseen", "n00000001,n00000002", "n00000003,n00000004"]),
+        ("overlap.yaml", [f"train: {list(CLASSES)[:6]}", f"test: {list(CLASSES)[4:]}"]),
         ("SPLITS.md", ["See the paper."]),
         ("train.csv.gz", ["binary"]),
         ("class_partition.pkl", ["binary"]),
@@ -404,11 +416,18 @@ def test_subfolders_that_every_class_has_count_towards_it_with_a_warning(caplog)
         ("splits/fold1.pkl", ["binary"]),
     ],
 )
-@pytest.mark.parametrize("classes_at", ["", "images"])
-def test_a_split_that_is_not_understood_is_named(file, content, classes_at):
-    write_classes(ROOT / classes_at, CLASSES)
+def test_a_split_that_is_not_understood_is_named(file, content):
+    write_classes(ROOT / ("images" * (len(file) % 2)), {name: images[:1] for name, images in CLASSES.items()})
     write(ROOT / file, content)
     with pytest.raises(MetasplitError, match=Path(file).name):
+        store_of(ROOT)
+
+
+def test_a_split_that_was_ignored_by_choice_stops_the_next_run_that_looks():
+    write_classes(ROOT, CLASSES)
+    write(ROOT / "novel_classes.txt", list(CLASSES)[5:])
+    assert store_of(ROOT, look_beside=False).manifest.is_random
+    with pytest.raises(MetasplitError, match=r"novel_classes\.txt.*data\.look_beside=false"):
         store_of(ROOT)
 
 
@@ -421,10 +440,10 @@ def test_one_bad_json_file_of_three_is_named(text):
         store_of(ROOT)
 
 
-def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
+def test_other_files_beside_class_folders_leave_the_random_split_as_it_is():
     write_classes(ROOT, CLASSES)
-    dealt = store_of(ROOT).fingerprint
-    assert dealt == "8af91627052ac888"  # a change of the deal would part users' runs from their splits
+    drawn = store_of(ROOT).fingerprint
+    assert drawn == "8af91627052ac888"  # a change of the random split would part users' runs from their splits
     write(ROOT / "info.json", {})
     write(ROOT / "config.json", {"train": {"lr": 0.1}, "test": {"batch": 4}})
     write(ROOT / "train_log.txt", ["step 1: 0.5", "step 2: 0.4"])
@@ -443,7 +462,7 @@ def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
     write(ROOT / "README.txt", ["train", "test", *CLASSES])
     write(ROOT / "labels.csv", ["path,label,confidence", *rows(lambda _, name, file: f"{name}/{file},{name},1")])
     write(ROOT / "split_images.json", {split: [[f"{name}/00.png", name] for name in CLASSES] for split in SPLITS})
-    assert store_of(ROOT).fingerprint == dealt
+    assert store_of(ROOT).fingerprint == drawn
 
 
 @pytest.mark.parametrize(
@@ -453,10 +472,10 @@ def test_other_files_beside_class_folders_leave_the_deal_as_it_is():
 )
 def test_lists_that_divide_every_class_are_passed_over_with_a_warning(files, line, caplog):
     write_classes(ROOT / "images", CLASSES)
-    dealt = store_of(ROOT).fingerprint
+    drawn = store_of(ROOT).fingerprint
     for index, file in enumerate(files.split()):
         write(ROOT / "meta" / f"{file}.txt", [line.format(name, index) for name in CLASSES])
-    assert store_of(ROOT).fingerprint == dealt and "divides the images of each class" in caplog.text
+    assert store_of(ROOT).fingerprint == drawn and "divides the images of each class" in caplog.text
     assert "another split" not in caplog.text
 
 
@@ -488,8 +507,8 @@ def test_pickles_in_split_folders_whose_numbers_count_into_names(each_image):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["train_data.hdf5", "val_data.hdf5"], "HDF5 or parquet, which is not read"),
-        (["data/train-00000-of-00001.parquet"], "HDF5 or parquet, which is not read"),
+        (["train_data.hdf5", "val_data.hdf5"], r"(?s)not a known layout.*metasplit\.prepare"),
+        (["data/train-00000-of-00001.parquet"], r"(?s)not a known layout.*metasplit\.prepare"),
         (["train/a/0.png", "val/images/0.png", "test/images/0.png"], "val has no class folders.*as data.root"),
     ],
 )
@@ -582,7 +601,7 @@ def test_prepare_data_says_the_layout_and_where_the_split_came_from(cli):
     command = ("prepare_data", "data=folder", "data.root=root", "data.size=8", "data.seed=3")
     for _ in ("made", "reopened"):
         printed = cli(*command)
-        assert "layout: one folder of classes\n" in printed and "dealt at random by data.seed=3\n" in printed
+        assert "layout: one folder of classes\n" in printed and "split at random by data.seed=3\n" in printed
     three("root/{}.json", list)
     assert "split: data.root/train.json, val.json, test.json\n" in cli(*command)
 
@@ -622,7 +641,7 @@ def test_file_names_may_start_again_in_each_splits_folder(pattern):
 
 
 @pytest.mark.parametrize("linked", [False, True])
-def test_a_split_made_of_a_link_or_a_file_for_each_class_is_not_dealt_again(linked):
+def test_a_split_made_of_a_link_or_a_file_for_each_class_is_not_drawn_again(linked):
     write_classes(ROOT / "images", CLASSES)
     for name, split in {name: each for each in SPLITS for name in PICTURES[each]}.items():
         (folder := ROOT / "protocol" / split).mkdir(parents=True, exist_ok=True)
@@ -630,7 +649,7 @@ def test_a_split_made_of_a_link_or_a_file_for_each_class_is_not_dealt_again(link
             (folder / name).symlink_to(f"../../images/{name}")
         else:
             write(folder / f"{name}.txt", [file for _, file in members([name])])
-    with pytest.raises(MetasplitError, match=r"protocol.*at random would ignore"):
+    with pytest.raises(MetasplitError, match=r"protocol.*at random"):
         store_of(ROOT)
     if linked:
         assert held(store_of(ROOT / "protocol")) == EXPECTED

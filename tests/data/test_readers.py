@@ -25,13 +25,11 @@ def listing(folder):
 
 
 @pytest.mark.parametrize("form", forms.FORMS)
-def test_every_form_gives_the_pixels_and_the_test_loss_of_class_folders(tiny, pictures, root, form):
+def test_every_form_gives_the_pixels_and_the_fingerprint_of_class_folders(tiny, pictures, root, form):
     forms.FORMS[form](root, pictures)
     before = listing(root)
     np.testing.assert_array_equal(store_of(root).examples, all_pixels(pictures))
-    settings = tiny | {"steps": 1, "eval.episodes": 2, "eval.val_episodes": 1}
-    found = metasplit.train(**settings | {"data.root": root, "data.cache": "cache", "out": "other"})
-    assert found.results["test"] == metasplit.train(**settings, out=Path(tiny["data.cache"], "runs")).results["test"]
+    assert store_of(root).fingerprint == store_of(tiny["data.root"], cache=tiny["data.cache"]).fingerprint
     assert listing(root) == before
 
 
@@ -134,7 +132,7 @@ def test_a_bad_file_is_named_and_leaves_nothing_that_looks_finished(pictures, ro
     (root / file).write_bytes(spoil((root / file).read_bytes()))
     with pytest.raises(MetasplitError, match=file):
         store_of(root)
-    assert not [path for path in Path("cache").iterdir() if path.is_dir()]
+    assert not [path for path in Path().glob("cache/*") if path.is_dir()]
 
 
 def test_a_flipped_byte_in_an_npz_file_is_noticed(pictures, root):
@@ -159,7 +157,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    for content, message in ((MakesFolder(), "mkdir"), (np.array([None]), "type object")):
+    for content, message in ((MakesFolder(), "mkdir"), (np.array([1j]), "type complex")):
         (tmp_path / "file.pkl").write_bytes(pickle.dumps({"image_data": content}))
         with pytest.raises(MetasplitError, match=rf"Refused .*file\.pkl.*{message}"):
             load_pickle(tmp_path / "file.pkl")

@@ -1,4 +1,4 @@
-"""Where a split comes from: a stable deal, no split beside the root passed over, and a record in every run."""
+"""Where a split comes from: a stable random one, no split beside the root passed over, and a record in every run."""
 
 import json
 import logging
@@ -10,9 +10,6 @@ import pytest
 
 import metasplit
 from metasplit import MetasplitError
-from metasplit.data.readers.base import Request
-from metasplit.data.readers.dealing import _three_parts
-from metasplit.data.settings import DataSettings
 from tests.data.test_layouts import CLASSES, EXPECTED, PICTURES, held, members, one, three, write
 from tests.helpers import save, store_of, write_classes, write_split_folders
 
@@ -35,15 +32,7 @@ def test_adding_a_class_folder_moves_one_other_at_most_and_never_out_of_train():
             before = after
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_when_val_and_test_grow_each_takes_one_class_at_most(seed):
-    request, names = Request(Path(), DataSettings(seed=seed)), [f"kind{number}" for number in range(60)]
-    for count in range(20, 60):
-        before, after = _three_parts(names[:count], 5, request), _three_parts(names[: count + 1], 6, request)
-        assert all(set(before[split]) < set(after[split]) and len(after[split]) == 6 for split in ("val", "test"))
-
-
-def test_the_earlier_deal_has_a_store_of_its_own_and_stored_settings_get_it():
+def test_the_earlier_random_split_has_a_store_of_its_own():
     write_classes(Path("root"), CLASSES)
     three("{}.txt", list)
     earlier, now = store_of("root", legacy=True), store_of("root", look_beside=False)
@@ -64,13 +53,13 @@ BESIDE = {
 @pytest.mark.parametrize("file", BESIDE)
 def test_a_split_beside_the_root_stops_the_run_even_if_it_came_later(file):
     write_classes(Path("set/pictures"), CLASSES)
-    dealt = store_of("set/pictures").classes
+    drawn = store_of("set/pictures").classes
     BESIDE[file]()
     for cache in ("cache", "fresh"):
         with pytest.raises(MetasplitError, match=r"outside data\.root.*data\.lists.*look_beside=false") as stop:
             store_of("set/pictures", cache=cache)
     assert held(store_of("set/pictures", lists=str(stop.value).split()[0])) == EXPECTED
-    assert store_of("set/pictures", look_beside=False).classes == dealt
+    assert store_of("set/pictures", look_beside=False).classes == drawn
 
 
 @pytest.mark.parametrize(
@@ -108,8 +97,8 @@ def test_so_do_split_folders_and_lists_beside_a_link_and_lists_that_contradict_t
 
 def test_neighbours_that_are_no_split_of_these_classes_stop_nothing():
     write_classes(Path("set/pictures"), CLASSES)
-    dealt = store_of("set/pictures")
-    shutil.copytree(dealt.folder, "set/copied store")
+    drawn = store_of("set/pictures")
+    shutil.copytree(drawn.folder, "set/copied store")
     three("set/{}.txt", lambda names: [f"other {name[::-1]}" for name in names])
     write("set/classes.txt", NAMES)
     write("set/test_results.csv", ["class,accuracy", *(f"{name},0.5" for name in NAMES)])
@@ -118,7 +107,7 @@ def test_neighbours_that_are_no_split_of_these_classes_stop_nothing():
         write(f"set/meta/{split}.txt", [f"{name}/{index:02}" for name in NAMES])
     write_classes(Path("set/second edition/images"), {NAMES[0]: CLASSES[NAMES[0]][:1]})
     three("set/second edition/{}.txt", list)
-    assert store_of("set/pictures").classes == dealt.classes
+    assert store_of("set/pictures").classes == drawn.classes
 
 
 def test_every_run_prints_and_records_its_split_and_the_warnings_without_a_path(tiny, tmp_path, caplog, cli):
@@ -139,10 +128,10 @@ def test_every_run_prints_and_records_its_split_and_the_warnings_without_a_path(
     assert all(str(tmp_path).encode() not in file.read_bytes() for file in Path("export").iterdir())
 
 
-def test_an_older_store_tells_of_its_deal_but_not_of_its_authors_disk():
+def test_an_older_store_tells_of_its_seed_but_not_of_its_authors_disk():
     write_classes(Path("root"), CLASSES)
     store = store_of("root")
-    assert store.split_source == "the classes of data.root, dealt at random by data.seed=0"
+    assert store.split_source == "the classes of data.root, split at random by data.seed=0"
     old = shutil.copytree(store.folder, "old") + "/store.json"
     manifest = {
         key: value
@@ -167,4 +156,4 @@ def test_the_labels_of_predict_and_an_archive_of_pictures_are_no_split():
     Path("set/train.zip").write_bytes(b"PK")
     rows = [f"new/{number}.png,{name},0.5" for number, name in enumerate(NAMES[:3])]
     Path("set/test_predictions.csv").write_text("\n".join(["path,label,confidence", *rows]))
-    assert "dealt" in store_of("set/pictures").split_source
+    assert "at random" in store_of("set/pictures").split_source

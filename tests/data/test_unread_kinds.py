@@ -72,7 +72,7 @@ VECTORS, LABELS = np.random.default_rng(0).random((6, 32), np.float32), np.arang
         (".pkl", lambda path: path.write_bytes(pickle.dumps({"a": list(VECTORS), "b": list(VECTORS)})), "embedding"),
         (".pkl", lambda path: path.write_bytes(pickle.dumps({"data": torch.zeros(2)})), "torch"),
         (".pkl", lambda path: torch.save({"data": torch.zeros(2)}, path), "torch.save"),
-        (".pt", lambda path: torch.save({"data": torch.zeros(2)}, path), "no embeddings"),
+        (".pt", lambda path: torch.save({"data": torch.zeros(2)}, path), "metasplit.prepare"),
         (".csv", lambda path: write(path, ["f1,f2,label", "0.1,0.2,a", "0.3,0.2,b"]), "table of features"),
     ],
 )
@@ -87,11 +87,11 @@ def test_arrays_of_another_kind_are_named(suffix, save, kind):
 
 def test_a_folder_of_label_tables_is_no_class_and_a_class_of_unread_files_is_not_lost():
     write_classes(ROOT, CLASSES)
-    dealt = store_of(ROOT).classes
+    drawn = store_of(ROOT).classes
     for name in CLASSES:
         write(ROOT / "labels" / f"{name}.csv", ["x,y,width,height", "1,2,3,4"])
     store = store_of(ROOT)
-    assert store.classes == dealt and "data.root/labels holds only tables" in store.manifest.warnings[0]
+    assert store.classes == drawn and "data.root/labels holds only tables" in store.manifest.warnings[0]
     write(ROOT / "otter/phone.heic", ["binary"])
     with pytest.raises(MetasplitError, match="otter") as stop:
         store_of(ROOT)

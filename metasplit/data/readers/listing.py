@@ -1,34 +1,42 @@
-"""What a list says, whatever kind of file it came in."""
+"""What a list says: which of its columns give the picture, the class and the split."""
 
+import contextlib
+import json
 import re
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metasplit.data.filesystem import normalised
+from metasplit.data.readers.places import split_named
+from metasplit.data.readers.tables import (
+    FILE_KEYS,
+    LABEL_KEYS,
+    LABEL_TIERS,
+    SPLIT_KEYS,
+    is_picture,
+    key_of,
+    read_records,
+    short,
+)
 from metasplit.errors import MetasplitError
-from metasplit.paths import describe_broken_link
 
-FILE_KEYS = ("filename", "file", "image", "imagename", "path")
-LABEL_KEYS = ("classname", "class", "label")
-RARER_FILE_KEYS = ("filepath", "imagepath", "imagefile", "imageid", "img", "imgpath", "imgname", "fname")
-RARER_LABEL_KEYS = ("labelname", "categoryname", "category", "wnid", "synset", "species", "classid", "target")
-CLASS_NUMBER_KEYS = ("categoryid", "labelid", "classidx", "classindex", "labelidx", "labelindex")
-SPLIT_KEYS = ("metasplit", "split", "subset", "set", "partition", "phase")
+NO_LABEL_KEYS = (*SPLIT_KEYS, "width", "height", "size", "")
+NO_VALUE = re.compile(r"(?i:nan|-?inf|#?n/a)|<NA>|NA|NULL|#[A-Z/0]+[!?]")  # as pandas, R and spreadsheets write it
+ROTATION = re.compile(r"/rot(\d+)$")  # Snell et al. list each character once for each quarter turn
 
 
 class Entry(NamedTuple):
     source: Path
     place: str
-    """In the source: "line 3"."""
     name: str
     """The path of an image or of a class folder, as far as the list gives it."""
-    label: str | None = None
+    label: str | None
     """None where the folder's name is the class."""
-    is_image: bool = False
-    split: str | None = None
-    """Given by a file that holds all splits."""
+    split: str | None
+    is_image: bool
     may_be_header: bool = False
-    guessed: bool = False
+    is_unheaded: bool = False
     """Nothing in the list calls `label` the class: it only stands beside the file."""
     names: tuple[str, ...] = ()
     """The list that `number` counts into. Until all splits are known, `label` is the name if it counts from 0."""
@@ -45,39 +53,98 @@ class Entry(NamedTuple):
     @property
     def class_name(self) -> str:
         """As far as the list alone can say."""
-        return self.label or ("/".join(self.parts[:-1]) if self.is_image else "/".join(self.parts))
+        return self.label or "/".join(self.parts[:-1] if self.is_image else self.parts)
+
+    def missing(self, cause: str) -> MetasplitError:
+        return MetasplitError(f"{self.where} lists {short(self.name)}, but {cause}. Add it, or delete the entry.")
 
 
-def key_of(text: str) -> str:
-    """FILE_NAME, "File name" and file_names are one key."""
-    key = re.sub(r"[\s_-]", "", text.lower())
-    return {"classes": "class", "categories": "category"}.get(key) or re.sub(r"(?<!s)(?<!specie)s$", "", key)
+def read_entries(path: Path, split: str | None, label_column: str | None = None) -> list[Entry]:
+    """Images with their classes, or classes alone. Unless the whole file is of one `split`, a column may give it."""
+    declared = [key_of(label_column)] if label_column else _declared_label(path)
+    records = read_records(path, declared)
+    keys = dict.fromkeys(key for record in records for key in record.fields)
+    columns = {key: cells for key in keys if any(cells := [record.fields.get(key, "") for record in records])}
+    splits = None if split else _split_key(columns)
+    file, label, is_unheaded = _file_and_label(path, {key: columns[key] for key in columns if key != splits}, declared)
+    is_image, listed = file not in (None, "folder", "classroot"), list[Entry]()
+    for place, fields, names in records:
+        name, text, word = (key and fields.get(key, "") for key in (file or label, file and label, splits))
+        if not name or text == "":
+            raise MetasplitError(f"{path}, {place}, lacks a file name or a class. Complete or delete the row.")
+        if word is not None and not split_named(word):
+            raise MetasplitError(f"{path}, {place}, names the split {short(word)}. Write train, val or test.")
+        may_be_header = name.startswith("#") or (not listed and key_of(name) in (*LABEL_KEYS, "name"))
+        name = name.replace("\\", "/") if is_image else ROTATION.sub("", name.replace("\\", "/").rstrip("/"))
+        number = int(text) if names and text else 0
+        text = names[number] if number < len(names) else text
+        own = split or (word and split_named(word))
+        listed.append(Entry(path, place, name, text, own, is_image, may_be_header, is_unheaded, names, number))
+    return listed
 
 
-def as_path(text: str) -> str:
-    return normalised(text.strip()).replace("\\", "/")
+def label_key(path: Path, columns: dict[str, list[str]], declared: Sequence[str] = ()) -> str | None:
+    """Several columns may give the class, as a name and as a number, if they agree."""
+    first, *others = next(filter(None, ([k for k in tier if k in columns] for tier in (declared, *LABEL_TIERS))), [""])
+    for other in [*others, f"{first} again"] if f"{first} again" in columns else others:
+        pairs = set(zip(columns[first], columns[other], strict=True))
+        if not len(pairs) == len(set(columns[first])) == len(set(columns[other])):
+            raise MetasplitError(
+                f"The columns {first} and {other} of {path} give different classes. Choose with data.label_column."
+            )
+    return first or None
 
 
-def read_text(path: Path) -> str:
-    try:
-        text = normalised(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel, “CSV UTF-8”).") from None
-    except OSError as error:
-        if path.is_symlink() and not path.exists():
-            raise MetasplitError(describe_broken_link(path)) from error
-        raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if "\0" in text:
-        raise MetasplitError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-    if text.lstrip().lower().startswith(("<!doctype", "<html")):
-        raise MetasplitError(f"{path} is a web page, not a split list. Download the raw file again.")
-    if text.startswith("version https://git-lfs"):
-        raise MetasplitError(f"{path} is a Git LFS pointer, not a split list. Run `git lfs pull`.")
-    if not text.strip():
-        raise MetasplitError(f"{path} is empty. Get the split list again.")
-    return text
+def refuse_lookalikes(labels: Iterable[tuple[str, str]]) -> None:
+    """Labels that a spreadsheet or a paste has made two of. Each comes with its place."""
+    first: dict[str, tuple[str, str]] = {}
+    for label, where in dict(reversed(list(labels))).items():
+        key = " ".join(re.sub("[\u200b\ufeff]", "", label).split())
+        if number := re.fullmatch(r"(\d+)(\.0+)?", key):
+            key = unicodedata.normalize("NFKC", number[1])
+        if (other := first.setdefault(key, (label, where)))[0] != label:
+            raise MetasplitError(
+                f"{where} has the label {short(label)}, and {other[1]} has {short(other[0])}. Spell them alike if "
+                "they are one class, and clearly apart if not."
+            )
 
 
-def short(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 100 else f"{text[:48]}...{text[-48:]}"
+def _split_key(columns: dict[str, list[str]]) -> str | None:
+    """A `set` or a `phase` may be something else altogether."""
+    values = {key: set(cells) for key, cells in columns.items()} if len(columns) > 1 else {}
+    headed = (
+        key for key in SPLIT_KEYS if key in values and (key in SPLIT_KEYS[:3] or any(map(split_named, values[key])))
+    )
+    return next(headed, None) or next((key for key in values if all(map(split_named, values[key]))), None)
+
+
+def _file_and_label(
+    path: Path, columns: dict[str, list[str]], declared: Sequence[str]
+) -> tuple[str | None, str | None, bool]:
+    """Their keys, and whether no header calls the second a label."""
+    pictured = [key for key, cells in columns.items() if any(map(is_picture, cells))]
+    headed = [key for key in FILE_KEYS if key in (pictured or columns)]
+    if len(pictured) != 1 and not (headed and (pictured or any(key in columns for key in (*LABEL_KEYS, *declared)))):
+        if pictured:
+            raise MetasplitError(f"{path} has several columns of pictures. Give it the header `filename,label`.")
+        names = (key for key in (*declared, "wnid", *LABEL_KEYS, "name", *columns) if key and key in columns)
+        folder = next((key for key in ("folder", "classroot") if key in columns), None)
+        return folder, next((key for key in names if key != folder), None), False
+    file = (headed or pictured)[0]
+    if label := label_key(path, {key: columns[key] for key in columns if key != file}, declared):
+        return file, label, False
+    others = [key for key in columns if key != file and key not in NO_LABEL_KEYS]
+    others = [key for key in others if key == "name"] if path.suffix.lower().startswith(".json") else others
+    if len(others) > 1:
+        raise MetasplitError(
+            f"{path} does not say which column is the class. Give it the header `filename,label`, or set "
+            "data.label_column to that column's name or number."
+        )
+    return file, others[0] if others else None, True
+
+
+def _declared_label(table: Path) -> list[str]:
+    """Meta-Album names the column in an info.json. Any other file of that name means nothing here."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return [key_of(json.loads(table.with_name("info.json").read_bytes())["category_column_name"])]
+    return []

@@ -1,215 +1,181 @@
-"""Data whose split is given by lists: three files, or one that holds all three splits."""
+"""Chooses the lists that give a split (three files, or one with all three splits) or that give images their labels."""
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from metasplit.data.filesystem import ClassFiles, entries, subfolders
-from metasplit.data.readers.base import Found, Request, from_files, name_files
-from metasplit.data.readers.json_lists import read_json
-from metasplit.data.readers.listing import Entry
+from metasplit.data.filesystem import entries, subfolders
+from metasplit.data.readers import places
+from metasplit.data.readers.listed_rows import class_rows, image_rows, split_by_lists
+from metasplit.data.readers.listing import Entry, read_entries
 from metasplit.data.readers.locating import Locator
-from metasplit.data.readers.matching import match_lists, report_unlisted_images, without_rotation
-from metasplit.data.readers.places import (
-    LIST_SUFFIXES,
-    document_triples,
-    documents,
-    holds_few_shot_splits,
-    list_folders,
-    usual_list_folders,
-)
-from metasplit.data.readers.tables import read_table
-from metasplit.data.readers.triples import Triple, find_splits
+from metasplit.data.readers.places import LIST_SUFFIXES, Triple
+from metasplit.data.rows import Source
+from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS
 from metasplit.errors import MetasplitError
 
-LARGEST_GUESS = 1 << 27  # bytes of a file that is read only to see what it is
+LARGEST = 1 << 27  # bytes of a file that is read only to see what it is
 
 
-def read_usual_lists(request: Request) -> Found | None:
-    """{train,val,test}.csv or .txt in the root, in split/ or in splits/."""
-    root = request.root
-    beside_folders = holds_few_shot_splits(root)  # as when the lists that made the folders are left beside them
-    if beside_folders and not ((root / "images").is_dir() and entries(root / "images")):
+class Lists:
+    """Those of the data under one root."""
+
+    def __init__(self, root: Path, settings: DataSettings) -> None:
+        self.root, self.settings = root, settings
+
+    def usual(self) -> list[Entry] | None:
+        """{train,val,test}.csv or .txt in the root, in split/ or in splits/."""
+        root, splits = self.root, self.root / "splits"
+        beside_folders = places.holds_few_shot_splits(root)  # as when the lists that made the folders are left there
+        if beside_folders and not ((root / "images").is_dir() and entries(root / "images")):
+            return None
+        listed = self._usual_in([root, root / "split", splits, *(subfolders(splits) if splits.is_dir() else [])])
+        return None if listed and beside_folders and not listed[0].is_image else listed
+
+    def given(self) -> list[Entry]:
+        """data.lists is a folder of lists, one of three lists, a file with all splits, or a table of labels."""
+        path = Path(self.settings.lists or "")
+        if not path.is_dir():
+            triples = (
+                places.document_triples(folder, LIST_SUFFIXES).values()
+                for folder in path.parents[: 1 + (path.parent.name.lower() in places.SPLIT_OF)]
+            )
+            own = next((triple for each in triples for triple in each if path in triple.values()), None)
+            return self._read(own) if own else read_entries(path, None, self.settings.label_column)
+        if listed := self._usual_in([path]) or self.split_in([path]) or self.split_in(subfolders(path)):
+            return listed
+        places.find_triple(path, "{}.json")
+        for file in (file for file in places.documents(path, LIST_SUFFIXES) if "split" in file.name.lower()):
+            return read_entries(file, None, self.settings.label_column)
+        raise MetasplitError(
+            f"data.lists={path} has no train, val and test lists (.txt, .csv or .json), and no file with all three "
+            "splits. Check the path."
+        )
+
+    def split_in(self, folders: Sequence[Path]) -> list[Entry] | None:
+        """The one split of this data among lists of any name."""
+        readable = [listed for listed in listings(folders, self.settings.label_column) if listed[0].split]
+        found = [listed for listed in readable if splits_classes(listed)]
+        if len(found) > 1 or not self.settings.lists:
+            found = [listed for listed in found if self.locator.locate(listed) or self._table_for(listed)]
+        if found:
+            return _only(found, "hold a split")
+        # Three files of the plainest names are a split even if they cannot be followed, and the reason is then told.
+        of_images = {listed[0].source for listed in readable if not splits_classes(listed)}
+        for triple in (each for folder in folders for each in places.document_triples(folder, LIST_SUFFIXES).values()):
+            if self.settings.lists or (
+                len(triple["train"].stem) <= len("training") and triple["train"] not in of_images
+            ):
+                return self._read(triple)
         return None
-    lists = _usual_triple(usual_list_folders(root))
-    if lists is None or (beside_folders and not read_list(lists["train"])[0].is_image):
-        return None
-    return _from_triple(lists, request)
+
+    def label_table(self) -> list[Entry] | None:
+        found = [listed for listed in self.label_tables if self.locator.locate(listed)]
+        return _only(found, "give the images their classes") if found else None
+
+    def source(self, listed: list[Entry]) -> Source:
+        files = files_of(listed)
+        if listed[0].is_image and len(files) == 1 and not splits_classes(listed):
+            rows, _ = image_rows([entry._replace(split=None) for entry in listed], self.locator, self.settings)
+            return Source("images with a table of labels", f"the classes of {files[0]}", lambda: rows, files)
+        where = places.name_files(files_of(with_three_splits(listed)))
+        if odd := next((entry for entry in listed if entry.is_image != listed[0].is_image), None):
+            raise MetasplitError(f"One of {odd.source} and {files[0].name} lists images, and one classes. Correct it.")
+        if listed[0].is_image:
+            rows, form = image_rows(listed, self.locator, self.settings)
+        elif not self.locator.locate(listed) and (table := self._table_for(listed)):
+            rows, form = (
+                split_by_lists(self.source(table).rows(), listed),
+                "images with a table of labels and class lists",
+            )
+            files.append(table[0].source)
+        else:
+            kind = "Omniglot" if (self.root / "images_background").is_dir() else "class folders"
+            rows, form = class_rows(listed, self.locator, self.settings), f"{kind} with class lists"
+        return Source(form, where, lambda: rows, files)
+
+    @functools.cached_property
+    def locator(self) -> Locator:
+        return Locator(self.root)
+
+    @functools.cached_property
+    def label_tables(self) -> list[list[Entry]]:
+        """Single files that give images their classes, and split no classes."""
+        found = listings(places.list_folders(self.root), self.settings.label_column)
+        return [
+            each
+            for each in found
+            if each[0].is_image and each[0].label and not (files_of(each)[1:] or splits_classes(each))
+        ]
+
+    def _table_for(self, listed: Sequence[Entry]) -> list[Entry] | None:
+        """For class lists where the classes are not folders, but labels in a table."""
+        names = set() if listed[0].is_image else {entry.class_name for entry in listed}
+        return (
+            self.label_table() if names and any(e.label in names for each in self.label_tables for e in each) else None
+        )
+
+    def _usual_in(self, folders: Sequence[Path]) -> list[Entry] | None:
+        def find(pattern: str) -> list[Entry] | None:
+            found = [self._read(triple) for folder in folders if (triple := places.find_triple(folder, pattern))]
+            return _only(found, "hold split lists") if found else None
+
+        tables = find("{}.csv")
+        return tables if tables and tables[0].is_image else find("{}.txt") or tables
+
+    def _read(self, triple: Triple) -> list[Entry]:
+        return _read_triple(triple, self.settings.label_column)
 
 
-def read_other_lists(request: Request) -> Found | None:
-    """Lists of any other name or kind, anywhere beside the images."""
-    return _from_folders(list_folders(request.root), request)
-
-
-def read_given_lists(request: Request) -> Found | None:
-    """data.lists is a folder of lists, one of three lists, or a file with all splits. None for a table of labels."""
-    given = Path(request.settings.lists or "")
-    if not given.is_dir():
-        triples = [triple for triple in _list_triples(given.parent) if given in triple.values()]
-        if triples:
-            return _from_triple(triples[0], request)
-        listed = read_list(given, all_splits=True)
-        return None if labels_images(listed) else _from_one_file(listed, request)
-    if lists := _usual_triple([given]):
-        return _from_triple(lists, request)
-    if found := _from_folders([given], request) or _from_folders(subfolders(given), request):
-        return found
-    find_splits(given, "{}.json")
-    for file in documents(given):
-        if "split" in file.name.lower() and file.suffix.lower() in LIST_SUFFIXES:
-            return _from_one_file(read_list(file, all_splits=True), request)
-    raise MetasplitError(
-        f"data.lists={given} has no train, val and test lists (.txt, .csv or .json), and no file with all three "
-        "splits. Check the path."
-    )
-
-
-def read_list(path: Path, all_splits: bool = False) -> list[Entry]:
-    return (read_json if path.suffix.lower() in (".json", ".jsonl") else read_table)(path, all_splits)
-
-
-def readable_lists(folders: Iterable[Path]) -> dict[Path, list[Entry]]:
-    return read_if_lists(file for folder in folders for file in documents(folder))
-
-
-def read_if_lists(files: Iterable[Path]) -> dict[Path, list[Entry]]:
-    """What each file says, if it can be taken for a list. Most files beside a data set are none."""
-    found = {}
-    for file in files:
+def listings(folders: Iterable[Path], label_column: str | None, skip: Collection[Path] = ()) -> list[list[Entry]]:
+    """What each triple of lists says, and each other file that can be taken for a list. Most files are none."""
+    found, folders = [], list(folders)
+    triples = [triple for folder in folders for triple in places.document_triples(folder, LIST_SUFFIXES).values()]
+    files = [file for folder in folders for file in places.documents(folder, LIST_SUFFIXES)]
+    singles = [{None: file} for file in files if not any(file in triple.values() for triple in triples)]
+    for each in list[Mapping[Any, Path]]([*triples, *singles]):
         with contextlib.suppress(MetasplitError, OSError):
-            if file.suffix.lower() in LIST_SUFFIXES and file.stat().st_size < LARGEST_GUESS:
-                found[file] = read_list(file, all_splits=True)
+            if all(file not in skip and file.stat().st_size < LARGEST for file in each.values()):
+                found.append(_read_triple(each, label_column))
     return found
 
 
-def classes_by_split(listed: Sequence[Entry]) -> dict[str | None, set[str]]:
-    classes: dict[str | None, set[str]] = defaultdict(set)
+def splits_classes(listed: Sequence[Entry]) -> bool:
+    """Otherwise it has no splits, or they divide each class's images, as those of ordinary classification do."""
+    classes = defaultdict(set)
     for entry in listed:
-        classes[entry.split].add(without_rotation(entry).class_name)
-    return dict(classes)
+        classes[entry.split].add(entry.class_name)
+    names = set().union(*classes.values())
+    may_restart = len(files_of(listed)) > 1 and (
+        all(map(str.isdigit, names)) or len(set(map(len, classes.values()))) > 1
+    )
+    divides_images = listed[0].is_image and "" not in names and names == classes.get("train") and not may_restart
+    return len(classes) > 1 and not divides_images
 
 
-def labels_images(listed: Sequence[Entry]) -> bool:
-    """Whether it gives images their classes but splits no classes: if it has splits, they divide each class."""
-    if not all(entry.is_image and entry.class_name for entry in listed):
-        return False
-    classes = classes_by_split(listed)
-    return set(classes) == {None} or all(names <= classes.get("train", set()) for names in classes.values())
-
-
-def labelled_images(request: Request, folders: Sequence[Path]) -> tuple[Path, ClassFiles] | None:
-    """The one table of images and labels, if there is one."""
-    given = request.settings.lists and Path(request.settings.lists)
-    if given and not given.is_dir() and labels_images(listed := read_list(given, all_splits=True)):
-        tables = {given: listed}
-    else:
-        tables = {file: listed for file, listed in readable_lists(folders).items() if labels_images(listed)}
-        locator = Locator(request.root)
-        tables = {file: listed for file, listed in tables.items() if listed[0].label and locator.method_for(listed)}
-    if len(tables) > 1:
-        raise _choose(*tables, what="give the images their classes")
-    for file, listed in tables.items():
-        return file, match_lists({"all": listed}, request).splits["all"]
-    return None
-
-
-def _usual_triple(folders: Sequence[Path]) -> Triple | None:
-    def find(pattern: str) -> Triple | None:
-        found = [lists for folder in folders if (lists := find_splits(folder, pattern))]
-        if len(found) > 1:
-            raise _choose(*(lists["train"].parent for lists in found), what="hold split lists")
-        return found[0] if found else None
-
-    tables = find("{}.csv")
-    if tables and read_list(tables["train"])[0].is_image:
-        return tables
-    return find("{}.txt") or tables
-
-
-def _from_folders(folders: Sequence[Path], request: Request) -> Found | None:
-    locator = Locator(request.root)
-
-    def names_the_data(listed: Sequence[Entry]) -> bool:
-        listed = locator.respelt([without_rotation(entry) for entry in listed])
-        return bool(locator.method_for(listed)) or bool(not listed[0].is_image and _labels_for(listed, request))
-
-    triples = [triple for folder in folders for triple in _list_triples(folder)]
-    lists = readable_lists(folders)
-    lists |= readable_lists({file.parent for triple in triples for file in triple.values()} - set(folders))
-    in_triples = {file for triple in triples for file in triple.values()}
-    if not request.settings.lists:
-        triples = [triple for triple in triples if not _divides_images([lists.get(file) for file in triple.values()])]
-    usable = [t for t in triples if any(file in lists and names_the_data(lists[file]) for file in t.values())]
-    single = [
-        file
-        for file, listed in lists.items()
-        if file not in in_triples and _splits_classes(listed) and names_the_data(listed)
-    ]
-    candidates = [*(triple["train"] for triple in usable), *single]
-    if len(candidates) > 1:
-        raise _choose(*candidates, what="hold a split")
-    if single:
-        return _from_one_file(lists[single[0]], request)
-    # Three files of the plainest names are a split even if they cannot be followed, and the reason is then told.
-    plain = [t for t in triples if request.settings.lists or len(t["train"].stem) <= len("training")]
-    return _from_triple((usable or plain)[0], request) if usable or plain else None
-
-
-def _list_triples(folder: Path) -> list[Triple]:
-    return list(document_triples(folder, LIST_SUFFIXES).values())
-
-
-def _divides_images(parts: Sequence[Sequence[Entry] | None]) -> bool:
-    """Each list has images of the same classes, as the lists of an ordinary classification set do."""
-    classes = [{entry.class_name for entry in listed or ()} for listed in parts]
-    is_of_images = all(listed and labels_images(listed) for listed in parts)
-    return is_of_images and all(names == classes[0] for names in classes) and not all(map(str.isdigit, classes[0]))
-
-
-def _splits_classes(listed: Sequence[Entry]) -> bool:
-    return len({entry.split for entry in listed}) > 1 and not labels_images(listed)
-
-
-def _from_triple(lists: Triple, request: Request) -> Found:
-    return _found({split: read_list(path) for split, path in lists.items()}, list(lists.values()), request)
-
-
-def _from_one_file(listed: Sequence[Entry], request: Request) -> Found:
-    source = listed[0].source
+def with_three_splits(listed: list[Entry]) -> list[Entry]:
     if lacking := next((entry for entry in listed if entry.split is None), None):
         raise MetasplitError(
             f"{lacking.where} is in no split. Give train, val and test as keys, in a `split` column, or as three files."
         )
-    by_split = {split: [entry for entry in listed if entry.split == split] for split in SPLITS}
-    if missing := [split for split in SPLITS if not by_split[split]]:
-        raise MetasplitError(f"{source} has no {' and no '.join(missing)} classes. Give all three splits.")
-    return _found(by_split, [source], request)
+    if missing := [split for split in SPLITS if all(entry.split != split for entry in listed)]:
+        raise MetasplitError(f"{listed[0].source} has no {' and no '.join(missing)} classes. Give all three splits.")
+    return listed
 
 
-def _found(listed: Mapping[str, Sequence[Entry]], files: list[Path], request: Request) -> Found:
-    locator = Locator(request.root)
-    listed = {split: locator.respelt(entries) for split, entries in listed.items()}
-    every = [without_rotation(entry) for entries in listed.values() for entry in entries]
-    in_folders = every[0].is_image or locator.method_for(every)
-    table = None if in_folders else _labels_for(every, request)
-    form, splits = match_lists(listed, request, table[1] if table else None)
-    if every[0].is_image or table:
-        report_unlisted_images(splits.values(), request)
-    return from_files(form, name_files(files), splits, request, [*files, table[0]] if table else files)
+def files_of(listed: Sequence[Entry]) -> list[Path]:
+    return list({id(entry.source): entry.source for entry in listed}.values())
 
 
-def _labels_for(listed: Sequence[Entry], request: Request) -> tuple[Path, ClassFiles] | None:
-    """For class lists where the classes are not folders, but labels in a table."""
-    names = {entry.class_name for entry in listed}
-    folders = list_folders(request.root)
-    tables = [each for each in readable_lists(folders).values() if labels_images(each)]
-    if not any(entry.label in names for table in tables for entry in table):
-        return None
-    return labelled_images(request, folders)
+def _read_triple(files: Mapping[Any, Path], label_column: str | None) -> list[Entry]:
+    return [entry for split, file in files.items() for entry in read_entries(file, split, label_column)]
 
 
-def _choose(first: Path, second: Path, *others: Path, what: str) -> MetasplitError:
-    return MetasplitError(f"Both {first} and {second} {what}. Choose one with data.lists.")
+def _only(found: Sequence[list[Entry]], what: str) -> list[Entry]:
+    if len(found) > 1:
+        raise MetasplitError(f"Both {found[0][0].source} and {found[1][0].source} {what}. Choose one with data.lists.")
+    return found[0]

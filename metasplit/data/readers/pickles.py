@@ -7,21 +7,25 @@ import os
 import pickle
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
+from metasplit.data.filesystem import refuse_failed_download
 from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
 
-WHAT_IS_READ = "Save uint8 `images` of (N, rows, columns, 3) and their `labels` with np.savez, or use class folders."
+WHAT_IS_READ = (
+    "Save uint8 `images` of (N, rows, columns, 3) and their `labels` with np.savez or, with data=arrays, `features` of "
+    "any shape. metasplit.prepare takes other data."
+)
 PACKINGS = {b"PK\3\4": "a zip file, as torch.save writes", b"\x1f\x8b": "gzipped", b"\x93NUMPY": "an npy file"}
 
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.value = np.dtype(text(code))
-        if self.value.kind not in "biufSU":
+        self.value = np.dtype(code)
+        if self.value.kind not in "biufSUO":
             raise UnreadKind(f"it holds an array of type {self.value}")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -43,6 +47,8 @@ class PickledArray:
         self._order = "F" if fortran else "C"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self._dtype.value.hasobject:
+            return np.fromiter(self._content, object, len(self._content)).reshape(self._shape)
         content = self._content.encode("latin1") if isinstance(self._content, str) else self._content
         order: Any = self._order
         return np.asarray(np.frombuffer(content, self._dtype.value).reshape(self._shape, order=order), dtype)
@@ -72,7 +78,7 @@ _STAND_INS: dict[str, Any] = {
 class _Bounded:
     """A file that is never asked for more than it has, whatever length a damaged pickle states."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file, self._size, self.readline = file, os.fstat(file.fileno()).st_size, file.readline
 
     def read(self, count: int) -> bytes:
@@ -98,13 +104,17 @@ class _Unpickler(pickle._Unpickler):
         return lambda *arguments: stand_in(*arguments)
 
 
+def unpickle(file: IO[bytes]) -> Any:
+    return _Unpickler(_Bounded(file), encoding="latin1").load()  # type: ignore[arg-type]
+
+
 def load_pickle(path: Path) -> Any:
     refuse_failed_download(path)
     try:
         with path.open("rb") as file:
             if packing := next((kind for mark, kind in PACKINGS.items() if file.peek().startswith(mark)), None):
                 raise UnreadKind(f"it is {packing}, and no plain pickle")
-            content = _Unpickler(_Bounded(file), encoding="latin1").load()  # type: ignore[arg-type]
+            content = unpickle(file)
         return _with_text_keys(content) if isinstance(content, dict) else content
     except UnreadKind as error:
         raise MetasplitError(f"Refused {path}: {str(error)[:200]}. {WHAT_IS_READ}") from error
@@ -117,27 +127,7 @@ def load_pickle(path: Path) -> Any:
 
 
 def _with_text_keys(content: dict[Any, Any]) -> dict[Any, Any]:
-    renamed = {text(key) if isinstance(key, bytes) else key: value for key, value in content.items()}
+    renamed = {key.decode("latin1") if isinstance(key, bytes) else key: value for key, value in content.items()}
     if len(renamed) < len(content):
         raise ValueError("it has one key twice, as text and as bytes")
     return renamed
-
-
-def refuse_failed_download(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(256)
-    except OSError as error:
-        raise MetasplitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if not start:
-        raise MetasplitError(f"{path} is empty. Download it again.")
-    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-        raise MetasplitError(f"{path} is a web page, not data: its download failed. Download it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise MetasplitError(f"{path} is a Git LFS pointer, not data. Run `git lfs pull`.")
-
-
-def text(name: object) -> str:
-    if not isinstance(name, str | bytes | int):
-        raise ValueError(f"it has a {type(name).__name__} where a name belongs")
-    return name.decode("latin1") if isinstance(name, bytes) else str(name)

@@ -18,6 +18,6 @@ def test_a_run_from_before_data_legacy_keeps_its_split_without_its_cache(tiny):
         del stored["settings"]["data"]["legacy"]
         torch.save(stored, path)
     shutil.rmtree("cache")
-    assert run.results["data_fingerprint"] == "1188a7085b991a55"  # as release 0.1.0 dealt them
+    assert run.results["data_fingerprint"] == "1188a7085b991a55"  # as release 0.1.0 split them
     assert metasplit.evaluate(run)["test"] == run.results["test"]
     assert metasplit.train(extend=run, steps=2).results["data_fingerprint"] == "1188a7085b991a55"

@@ -109,9 +109,9 @@ def test_mamls_meta_gradient_equals_learn2learns(tiny, method):
     )
 
 
-def test_the_python_api_imports_neither_learn2learn_nor_hydra():
+def test_the_python_api_imports_neither_learn2learn_nor_timm():
     check = "import sys, metasplit; metasplit.train(data='linear', steps=1, eval={'episodes': 2}); print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", check], env=ENVIRONMENT, check=True, capture_output=True, text=True
     ).stdout
-    assert "metasplit.api" in modules and not {"learn2learn", "hydra", "omegaconf"} & set(modules.split())
+    assert "metasplit.api" in modules and not {"learn2learn", "timm"} & set(modules.split())

@@ -11,10 +11,9 @@ import time
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 import metasplit
-from metasplit import MetasplitError, locks
+from metasplit import locks
 from metasplit.models.kernels import native
 from metasplit.models.objective import ModelObjective
 from metasplit.runtime import signals
@@ -90,35 +89,21 @@ def test_one_ctrl_c_that_arrives_twice_still_saves(tiny, monkeypatch):
     assert metasplit.train(**tiny).results["resumed_from_step"] == 1
 
 
-def test_a_lock_that_nobody_tends_is_named_and_never_taken(tiny, monkeypatch):
-    monkeypatch.setattr(locks, "BEAT", 0.01)
-    monkeypatch.setattr(locks, "PATIENCE", 0.1)
-    lock = metasplit.train(**tiny).path / ".lock"
-    lock.with_name("results.json").unlink()  # a finished run needs no lock
-    lock.with_name(".lock.alive").write_text("process 7 on node9\n3\n")
-    with FileLock(lock):
-        with pytest.raises(MetasplitError, match=r"\.lock is held by process 7 on node9.*delete the file"):
-            metasplit.train(**tiny)
-        lock.unlink()
-        assert metasplit.train(**tiny).path == lock.parent
-
-
-def test_a_living_holder_is_waited_for_beyond_the_patience(monkeypatch):
-    monkeypatch.setattr(locks, "BEAT", 0.01)
-    monkeypatch.setattr(locks, "PATIENCE", 1.0)
+def test_a_lock_is_waited_for_and_named(caplog):
     order, held = [], threading.Event()
 
     def holder():
         with locks.locked(Path("x.lock")):
             held.set()
-            time.sleep(2 * locks.PATIENCE)
+            while "x.lock" not in caplog.text:
+                time.sleep(0.01)
             order.append("first")
 
-    threading.Thread(target=holder).start()
-    held.wait()
-    with locks.locked(Path("x.lock")):
-        assert order == ["first"]
-    assert not Path("x.lock.alive").exists()
+    with caplog.at_level("INFO", "metasplit"):
+        threading.Thread(target=holder, daemon=True).start()
+        held.wait()
+        with locks.locked(Path("x.lock")):
+            assert order == ["first"]
 
 
 def test_a_noexec_temporary_folder_is_not_blamed_on_the_compiler(tiny, monkeypatch, caplog):

@@ -2,6 +2,7 @@ import shlex
 from pathlib import Path
 
 import hydra
+import numpy as np
 import pytest
 
 import metasplit
@@ -10,38 +11,26 @@ from metasplit.config.composition import CONFIGS, compose
 from tests.composing import settings_of
 from tests.helpers import make_pictures, results_in, write_split_folders
 
-RUNS = {
-    "table1": 4,
-    "table2": 3,
-    "matched": 3,
-    "tuned": 1,
-    "zhou": 1,
-    "minibatch": 2,
-    "lam": 1,
-    "few-tasks": 2,
-    "search": 2,
-    "ridge": 6,
-    "ridge-mini": 2,
-    "ridge-splits": 3,
-    "ridge-lam": 3,
-    "ridge-few-tasks": 3,
-    "ridge-pretrained": 2,
-    "baselines": 2,
-    "paper-cifar": 2,
-}
-# Hydra takes most of a second for each job.
+# What each is narrowed to, since Hydra takes most of a second for each job, and the runs that are left.
 NARROWED = {
-    "table1": "method=train-train column=glob(*1s)",
-    "tuned": "method=train-val",
-    "table2": "column=tiered-5w5s",
-    "lam": "lam=100 method=train-val",
-    "few-tasks": "train_tasks=16,null method=train-train",
-    "search": "hydra.sweeper.n_trials=2",
-    "ridge-mini": "arm=train-val-1shot,train-train-5shot",
-    "ridge-lam": "lam=0.3",
-    "baselines": "train_queries=5",
-    "ridge-few-tasks": "arm=train-train-5shot",
-    "ridge-pretrained": "arm=train-val-5shot pretrain.most_images=128",
+    "table1": ("method=train-train column=glob(mini*1s)", 2),
+    "table2": ("column=tiered-5w5s split_ratio=0.17", 1),
+    "matched": ("", 3),
+    "tuned": ("method=train-val", 1),
+    "zhou": ("", 1),
+    "minibatch": ("", 2),
+    "lam": ("lam=100 method=train-val", 1),
+    "few-tasks": ("train_tasks=16,null method=train-train", 2),
+    "search": ("hydra.sweeper.n_trials=2", 2),
+    "ridge": ("arm=glob(*implicit*)", 2),
+    "ridge-mini": ("arm=train-val-1shot", 1),
+    "ridge-splits": ("split_ratio=0.83", 1),
+    "ridge-lam": ("lam=0.3 arm=train-val-5shot", 1),
+    "ridge-few-tasks": ("arm=train-train-5shot train_tasks=64", 1),
+    "ridge-pretrained": ("arm=train-val-5shot pretrain.most_images=128", 2),
+    "baselines": ("train_queries=5", 2),
+    "paper-cifar": ("method=train-val", 1),
+    "frozen-features": ("data=arrays data.root=vectors.npz lam=0.1 shot=1 method=baseline,train-val", 2),
 }
 
 
@@ -69,14 +58,16 @@ def quick(tmp_path_factory):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONFIGS / "experiment").glob("*.yaml")))
 def test_every_experiment_runs_for_two_steps(cli, quick, name):
-    cli("train", f"experiment={name}", *quick, *NARROWED.get(name, "").split())
+    narrowed, count = NARROWED[name]
+    np.savez("vectors.npz", features=np.random.default_rng(0).normal(size=(360, 4)), labels=np.arange(60).repeat(6))
+    cli("train", f"experiment={name}", *quick["data.root" in narrowed :], *narrowed.split())
     runs = list(results_in("runs").values())
-    assert len(runs) == RUNS[name]
+    assert len(runs) == count
     assert all((run["test"] is None) == (name in ("search", "ridge-lam")) for run in runs)
-    assert all((run["identity"]["inner.optimizer"] == "ridge") == name.startswith("ridge") for run in runs)
+    assert all((run["identity"]["inner.optimizer"] == "ridge") == name.startswith(("ridge", "frozen")) for run in runs)
     if name == "table1":
-        assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 4
-        assert sum(run["resumed_from_step"] == 0 for run in runs) == 2  # two columns share each training
+        assert len({(run["data"], run["way"], run["shot"]) for run in runs}) == 2
+        assert sum(run["resumed_from_step"] == 0 for run in runs) == 1  # two columns share their training
     if name == "matched":
         assert (
             len(

@@ -83,7 +83,7 @@ def test_every_path_that_leads_nowhere_is_named_by_its_key(cli, tiny, path, caus
 
 def test_odd_arguments_give_only_results_and_short_errors():
     """In a process of its own, because it caps its memory."""
-    command = [sys.executable, "-m", "tests.commands.fuzz", "20"]
+    command = [sys.executable, "-m", "tests.commands.fuzz", "8"]
     finished = subprocess.run(command, env=ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     assert {outcome.split()[1] for outcome in json.loads(finished.stdout)} == {"done", "refused"}

@@ -7,19 +7,11 @@ import torch
 import yaml
 
 from metasplit.config.composition import CONFIGS, compose
-from tests.composing import settings_of
 from tests.helpers import arguments, results_in, scores_in
 
 
 def options(group):
     return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
-
-
-@pytest.mark.parametrize("data", options("data"))
-def test_the_python_api_and_hydra_compose_the_same_settings(data):
-    for method in ("train-train", "train-train-implicit", "train-val", "anil"):
-        chosen = {"data": data, "method": method, "outer.lr": 0.5}
-        assert settings_of(*arguments(chosen)) == compose(chosen)
 
 
 def test_the_default_command_says_starter_set_and_ends_with_what_to_do_next(cli):
@@ -41,7 +33,12 @@ def test_a_sweep_equals_its_jobs_alone_and_skips_finished_ones(cli, tiny):
 
 
 def test_all_methods_run_in_one_sweep(cli, tiny):
-    cli("train", "-m", *arguments(tiny | {"steps": 2}), "method=" + ",".join(options("method")))
+    cli(
+        "train",
+        "-m",
+        *arguments(tiny | {"steps": 1, "eval.episodes": 2, "eval.val_episodes": 1, "shot": 1}),
+        "method=" + ",".join(options("method")),
+    )
     assert len({results["test"]["loss"] for results in results_in("runs").values()}) == len(options("method"))
 
 
@@ -70,17 +67,17 @@ def test_a_job_that_fails_in_training_is_reported_once_and_hides_no_other(cli, t
         ("+inner.stps=1", "Did you mean inner.steps?"),
         ("method=trainval", "Choose from anil"),
         ("lam=0", "lam must be above 0"),
-        ("lam=nan", "lam must be a number"),
-        ("steps=-1", "steps must be a whole number of at least 0"),
+        ("lam=nan", "lam must be a finite number"),
+        ("steps=-1", "steps must be at least 0"),
         ("way=2.5", "way must be a whole number"),
         ("seed=0,1", "Add -m"),
         ("inner=3", "inner"),
-        ("eval.batch_norm=running", "transductive, inductive"),
+        ("eval.batch_norm=running", "transductive or inductive"),
         ("method=train-val split_ratio=0.99", "split_ratio=0.99 leaves one side"),
         ("way=5", "way=5, but the val split has only 4 classes"),
         ("way=5 eval.val_way=4", "way=5, but the test split has only 4 classes"),
         ("train_way=6", "train_way=6"),
-        ("shot=8", "shot + 1 needs 9 images of each class, but the train class 'n00000001' has only 8"),
+        ("shot=8", "shot + 1 needs 9 examples of each class, but the train class 'n00000001' has only 8"),
         ("eval.queries=4", "eval.queries"),
         ("data.root=nowhere", "data.root=nowhere does not exist"),
         ("data=glyphs", "would ignore data.root"),

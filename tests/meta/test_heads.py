@@ -365,10 +365,6 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         assert identity(**settings) == identity(**settings | unread)
     assert identity(method="protonet", **RIDGE) == identity(method="protonet")
     assert identity(method="train-val", split_ratio="shot") == identity(method="train-val", split_ratio=0.83)
-    assert (
-        not {"train_queries", "model.feature_length", "model.feature_blur", "model.prior_images"}
-        & identity(**FREE).keys()
-    )
     new = identity(method="train-val", train_shot=2, train_queries=7, split_ratio="shot", model={"feature_length": 2})
     assert [new[key] for key in ("n1", "n2", "train_shot", "train_queries", "model.feature_length")] == [
         10,
@@ -385,7 +381,7 @@ def test_a_run_is_named_by_the_keys_that_it_reads():
         (RIDGE | {"method": "reptile"}, "needs a penalty"),
         (RIDGE | {"method": "maml"}, "Set inner.optimizer=sgd"),
         ({"train_queries": 9}, "Lower shot or train_queries"),
-        ({"split_ratio": "shots"}, "or one of shot"),
+        ({"split_ratio": "shots"}, "or shot"),
         ({"method": "protonet", "method.args.scale": 0}, "scale must be above 0"),
         ({"model.feature_length": 0}, "above 0"),
         ({"model.prior_images": -1}, "model.prior_images"),

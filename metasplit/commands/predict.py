@@ -56,12 +56,17 @@ def main(arguments: Sequence[str]) -> None:
         classifier.save(save)
         print(f"Saved the classifier as {save}", file=messages)
     unread: dict[str, str] = {}
-    lines = _lines(classifier.label(files, unread))
+    totals = dict.fromkeys(("rows", "confidence", "unfamiliar"), 0.0)
+    lines = _lines(classifier.label(files, unread), totals)
     if not output:
         for line in lines:
             sys.stdout.write(line.removesuffix("\r\n") + "\n")
     elif _write(output, lines):
-        print(f"Wrote {len(files) - len(unread)} predictions to {output}")
+        print(f"Wrote {totals['rows']:.0f} predictions to {output}")
+    if totals["rows"] and classifier.accuracy is not None:
+        # Where the queries differ from the examples, this falls, and the cross-validated accuracy cannot.
+        mean = totals["confidence"] / totals["rows"]
+        print(f"The labels' mean confidence is {mean:.1%}. Unfamiliar pictures: {totals['unfamiliar']:.0f}", file=messages)
     if unread:
         raise UnreadQueries([], unread, len(files))
 
@@ -72,11 +77,13 @@ def _path(values: dict[str, Any], key: str, what: str, needed: bool) -> Any:
     return user_path(key, required(values, key, what))
 
 
-def _lines(predictions: Iterator[Prediction]) -> Iterator[str]:
-    """Of the CSV, which has none without predictions."""
-    for index, one in enumerate(predictions):
-        if not index:
+def _lines(predictions: Iterator[Prediction], totals: dict[str, float]) -> Iterator[str]:
+    """Of the CSV, which has none without predictions. `totals` adds them up."""
+    for one in predictions:
+        if not totals["rows"]:
             yield csv_text([(*Prediction._fields, "familiar")])
+        for key, value in (("rows", 1), ("confidence", one.confidence), ("unfamiliar", one.familiar is False)):
+            totals[key] += value
         yield csv_text([(one.path, one.label, round(one.confidence, 4), FAMILIAR[one.familiar])])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 FOLDS = 5
 UNFAMILIAR_SHARE = 0.05  # of held-out examples
-OWN_LEAD = 10.0  # with nothing held out: how far an example's own logit lies above its others
+OWN_LEAD = 12.0  # with nothing held out: how far an example's own logit lies above its others
 ROWS_AT_ONCE = 1024
 
 Outputs = Callable[[Tensor], tuple[Tensor, Tensor]]

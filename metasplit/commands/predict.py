@@ -66,7 +66,9 @@ def main(arguments: Sequence[str]) -> None:
     if totals["rows"] and classifier.accuracy is not None:
         # Where the queries differ from the examples, this falls, and the cross-validated accuracy cannot.
         mean = totals["confidence"] / totals["rows"]
-        print(f"The labels' mean confidence is {mean:.1%}. Unfamiliar pictures: {totals['unfamiliar']:.0f}", file=messages)
+        print(
+            f"The labels' mean confidence is {mean:.1%}. Unfamiliar pictures: {totals['unfamiliar']:.0f}", file=messages
+        )
     if unread:
         raise UnreadQueries([], unread, len(files))
 

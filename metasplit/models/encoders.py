@@ -82,8 +82,6 @@ class TimmEncoder:
     @functools.cached_property
     def module(self) -> nn.Module:
         """From preprocessed pictures, as (N, C, H, W) from 0 to 1, to their vectors."""
-        from torchvision.transforms import Normalize  # slow to import
-
         inputs, model = self._description.inputs, self._as_published
         is_resized = self._description.has_fixed_size and inputs["input_size"][1:] != [self.size] * 2
         if model is None or is_resized:
@@ -92,7 +90,7 @@ class TimmEncoder:
         if self._note and (self._noted() or self._load()) != self._description:  # loading fetches a hub's newest
             raise MetasplitError(f"The weights of the encoder {self.name} have just changed. Run the command again.")
         model.reset_classifier(0)
-        module = nn.Sequential(Normalize(inputs["mean"], inputs["std"]), model, nn.Flatten())
+        module = nn.Sequential(_normalisation(inputs["mean"], inputs["std"]), model, nn.Flatten())
         module.to(self.device, torch.float32).eval().requires_grad_(False)
         try:
             module(torch.zeros(1, self.channels, self.size, self.size, device=self.device))
@@ -154,6 +152,13 @@ class TimmEncoder:
             if note.pop("state") == _state_of(Path(note.pop("folder"))):
                 return Description(**note)
         return None
+
+
+def _normalisation(mean: list[float], std: list[float]) -> nn.Module:
+    """torchvision's reads a value back, which `torch.export` cannot trace."""
+    layer = nn.BatchNorm2d(len(mean), affine=False)
+    layer.running_mean, layer.running_var = torch.tensor(mean), torch.tensor(std).square() - layer.eps
+    return layer
 
 
 def _absolute(name: str) -> str:

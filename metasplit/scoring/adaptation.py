@@ -1,5 +1,6 @@
 """Adapts a run's weights to labelled examples, and gives the result as a plain module."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,18 @@ from torch import Tensor, nn
 from metasplit.config.components import Components
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model, Weights
+from metasplit.models.conv4 import Conv4
 from metasplit.models.given_features import GivenFeatures, linear_layer
 from metasplit.models.meta_model import Learned
 from metasplit.models.objective import ModelObjective
 from metasplit.models.own_module.batch_norm import BesideSupport
 from metasplit.models.transforms import Transforms, insert_before
 from metasplit.runs.folder import RunFolder
-from metasplit.runtime.numerics import numerics
-from metasplit.scoring.balancing import balanced_reference, balanced_tasks, is_balanced, levelling
+from metasplit.runtime.numerics import float32_products, numerics
+from metasplit.scoring.balancing import balanced_reference, balanced_tasks, distinct_reference, is_balanced, levelling
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
-EXAMPLES_AT_ONCE = 64
+PICTURES_AT_ONCE = {"cpu": 8, "cuda": 128}  # on a CPU, so that their feature maps stay in its cache
 
 
 def open_classifying_run(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Components, Learned]:
@@ -69,8 +71,9 @@ class Adapter:
         self._device, self._dtype = components.hardware.device, components.hardware.weight_dtype
         self._meta_model = components.meta_model(int(labels.max()) + 1)
         self._parameters, model = self._meta_model.pack(learned), components.model
-        self._reference = self._as_taken(inputs[balanced_reference(labels)])
-        if components.algorithm.keeps_backbone and model.has_features:  # then it runs once, for every fit
+        runs_once = components.algorithm.keeps_backbone and model.has_features  # for all tasks and folds together
+        self._reference = self._as_taken(inputs[distinct_reference(labels) if runs_once else balanced_reference(labels)])
+        if runs_once:
             weights = self._meta_model.unpack(self._parameters).weights
             backbone = plain_network(components, model, weights, self._reference, None, None)
             self._inputs = self._run(backbone, torch.arange(len(labels)))[0]
@@ -124,18 +127,29 @@ class Adapter:
     def _objective(self, rows: Tensor) -> ModelObjective:
         return self._meta_model.objective(*(each[rows][None].to(self._device) for each in (self._inputs, self._labels)))
 
-    @torch.no_grad()
     def _run(self, network: Network, rows: Tensor) -> tuple[Tensor, Tensor]:
-        with numerics(self._components.settings.compute, self._device):
-            parts = [network(self._as_taken(self._inputs[some])) for some in rows.split(EXAMPLES_AT_ONCE)]
-        features, outputs = map(torch.cat, zip(*parts, strict=True))
-        return features, _require_finite(outputs)
+        return run_network(network, self._inputs[rows], self._are_pictures(self._inputs))
 
     def _as_taken(self, inputs: Tensor) -> Tensor:
         """By a plain module."""
         inputs = inputs.to(self._device, self._dtype)
-        are_pictures = inputs.ndim == 4 and self._components.settings.data.array_shape is None
-        return inputs.permute(0, 3, 1, 2).contiguous() / 255 if are_pictures else inputs
+        return _channels_first(inputs) if self._are_pictures(inputs) else inputs
+
+    def _are_pictures(self, inputs: Tensor) -> bool:
+        return inputs.ndim == 4 and self._components.settings.data.array_shape is None
+
+
+@torch.no_grad()
+def run_network(network: nn.Module, inputs: Tensor, are_pictures: bool) -> tuple[Tensor, Tensor]:
+    """Its features and outputs. Pictures run from 0 to 255, as (N, H, W, C)."""
+    like = next(one for one in itertools.chain(network.parameters(), network.buffers()) if one.is_floating_point())
+    at_once = 1024 if inputs.ndim == 2 else PICTURES_AT_ONCE[like.device.type]
+    with float32_products(tf32_convolutions=False):
+        parts = [
+            network(_channels_first(some.to(like)) if are_pictures else some.to(like)) for some in inputs.split(at_once)
+        ]
+    features, outputs = map(torch.cat, zip(*parts, strict=True))
+    return features, _require_finite(outputs)
 
 
 def plain_network(
@@ -149,6 +163,8 @@ def plain_network(
     """With the batch statistics of `reference`. The transforms come with the `centre` of the features, if at all."""
     with numerics(components.settings.compute, components.hardware.device):
         module = model.as_module(weights, reference)
+    if isinstance(model, Conv4):  # nearly twice as fast on a CPU. A user's module may rely on the usual order
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     name = "head" if isinstance(model, GivenFeatures) else model.head[0].removesuffix(".weight")
     # Whatever wraps the model puts the same prefix on every name.
     named = {path: layer for path, layer in module.named_modules() if f".{path}".endswith(f".{name}")}
@@ -173,6 +189,10 @@ def restored_network(components: Components, classes: int, state: Weights) -> Ne
     except RuntimeError as error:
         raise MetasplitError("The model's layers have changed since it was saved. Restore its code.") from error
     return network
+
+
+def _channels_first(pictures: Tensor) -> Tensor:
+    return pictures.permute(0, 3, 1, 2).contiguous() / 255
 
 
 def _require_finite(values: Tensor) -> Tensor:

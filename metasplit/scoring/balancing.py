@@ -26,6 +26,11 @@ def balanced_reference(labels: Tensor) -> Tensor:
     return _rounds(labels, max(_shot(labels), 1 if is_balanced(labels) else FEWEST_IN_REFERENCE)).flatten()
 
 
+def distinct_reference(labels: Tensor) -> Tensor:
+    """As many rows as a task may have, for statistics that serve all tasks. A row that repeated would seem typical."""
+    return torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:LARGEST_TASK].sort().values
+
+
 def is_balanced(labels: Tensor) -> bool:
     return len(labels.bincount().unique()) == 1
 

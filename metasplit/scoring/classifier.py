@@ -32,9 +32,8 @@ from metasplit.runs.checkpoint import checked_bytes, load_checked
 from metasplit.runs.export import without_paths
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.hardware import resolve_device
-from metasplit.runtime.numerics import float32_products
 from metasplit.schema import build, flatten, merge
-from metasplit.scoring.adaptation import EXAMPLES_AT_ONCE, Adapter, Network, open_classifying_run, restored_network
+from metasplit.scoring.adaptation import Adapter, Network, open_classifying_run, restored_network, run_network
 from metasplit.scoring.calibration import Calibrated, HeldOut, calibrate, cross_validate
 from metasplit.scoring.discriminant import Discriminant
 from metasplit.scoring.examples import distinct_examples, example_files, in_batches, query_files
@@ -43,7 +42,8 @@ from metasplit.scoring.prediction import Prediction, UnreadQueries
 FORMAT_VERSION = 1
 KEYS_WITHOUT_A_RUN = ("encoder.name", "encoder.size", "device")
 KEYS_OF_A_SAVED_ONE = ("encoder.name", "device")
-NAMED_CONFUSIONS = 5
+NAMED = 5  # classes, or pairs of them, in a summary
+PICTURES_AT_ONCE = 128
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Reader:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.encoder = TimmEncoder(settings.encoder, device) if settings.encoder.name else None
-        self.batch = self.encoder.batch if self.encoder else EXAMPLES_AT_ONCE
+        self.batch = self.encoder.batch if self.encoder else PICTURES_AT_ONCE
         self._shape = ImageShape(settings.data.size, settings.data.channels)
 
     def pixels(self, file: str) -> np.ndarray:
@@ -132,7 +132,7 @@ class Classifier:
         ]
         if estimate.unscored:
             lines.append(f"It leaves out the classes that have only one example: {_some_of(estimate.unscored)}")
-        if confusions := estimate.confusions[:NAMED_CONFUSIONS]:
+        if confusions := estimate.confusions[:NAMED]:
             lines += ["Confused most:", *(f"  {one} and {other} ({count}×)" for one, other, count in confusions)]
         return "\n".join(lines)
 
@@ -182,7 +182,9 @@ class Classifier:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """For `torch.export.load`: from RGB bytes of (N, 3, H, W) to the probabilities and `familiar`."""
-        whole = copy.deepcopy(_Whole(self._reader.module(), self._network, self._calibrated)).cpu()
+        whole = copy.deepcopy(_Whole(self._reader.module(), self._network, self._calibrated))
+        for value in whole.cpu().parameters():
+            value.data = value.data.contiguous()  # as the archive wants them
         count = 1 if isinstance(self._network, Network) and self._network.runs_singly else 2
         sides = {axis: torch.export.Dim.AUTO for axis in (0, 2, 3)}
         try:
@@ -313,22 +315,9 @@ def _require_pictures(run: RunFolder, settings: Settings) -> None:
         logger.warning("This run was trained on a program's tasks, whose image transforms `predict` cannot apply.")
 
 
-@torch.no_grad()
 def _outputs(network: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Features and outputs, from vectors or from pictures of (N, H, W, C) that run to 255."""
-    like = next(one for one in network.state_dict().values() if isinstance(one, Tensor) and one.is_floating_point())
-    parts = []
-    for some in inputs.split(EXAMPLES_AT_ONCE):
-        some = some.to(like)
-        with float32_products(tf32_convolutions=False):
-            parts.append(network(some.permute(0, 3, 1, 2).contiguous() / 255 if some.ndim == 4 else some))
-    features, outputs = map(torch.cat, zip(*parts, strict=True))
-    if not outputs.isfinite().all():
-        raise MetasplitError("The model gives values that are not finite on these pictures. Lower inner.lr.")
-    return features, outputs
+    return run_network(network, inputs, are_pictures=inputs.ndim == 4)
 
 
 def _some_of(names: list[str]) -> str:
-    return ", ".join(names[:NAMED_CONFUSIONS]) + f" and {len(names) - NAMED_CONFUSIONS} more" * (
-        len(names) > NAMED_CONFUSIONS
-    )
+    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)

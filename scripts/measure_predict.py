@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 from metasplit.config.settings import Settings
-from metasplit.intervals import student_half_width
+from metasplit.intervals import half_width
 from metasplit.models.settings import EncoderSettings
 from metasplit.runtime.hardware import resolve_device
 from metasplit.scoring.classifier import Reader, fit_on_vectors
@@ -74,7 +74,7 @@ def main(root: Path) -> None:
         draws = [one_draw(vectors, *case, seed) for seed in range(DRAWS)]
         for name in draws[0]:
             values = [draw[name] for draw in draws]
-            rows[name].append(f"{np.mean(values):.1f} ± {student_half_width(values):.1f}")
+            rows[name].append(f"{np.mean(values):.1f} ± {half_width(np.array(values)):.1f}")
     print(tabulate([[name, *cells] for name, cells in rows.items()], ["", *cases], "github"))
 
 

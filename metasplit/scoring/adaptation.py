@@ -72,7 +72,9 @@ class Adapter:
         self._meta_model = components.meta_model(int(labels.max()) + 1)
         self._parameters, model = self._meta_model.pack(learned), components.model
         runs_once = components.algorithm.keeps_backbone and model.has_features  # for all tasks and folds together
-        self._reference = self._as_taken(inputs[distinct_reference(labels) if runs_once else balanced_reference(labels)])
+        self._reference = self._as_taken(
+            inputs[distinct_reference(labels) if runs_once else balanced_reference(labels)]
+        )
         if runs_once:
             weights = self._meta_model.unpack(self._parameters).weights
             backbone = plain_network(components, model, weights, self._reference, None, None)

@@ -156,10 +156,16 @@ def test_the_pages_commands_and_examples_run(page, cli, dinov2, monkeypatch):
     )
     short = "steps=2", "eval.episodes=4", "eval.val_episodes=4"
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (REPOSITORY / "docs" / f"{page}.md").read_text("utf-8"), re.S)
-    assert blocks
+    names = {}
     for kind, code in blocks:
         if kind == "python":
-            exec(code, {})
+            exec(code, names)
             continue
         for _, *words in map(shlex.split, code.replace("local-dir:MODEL", dinov2).splitlines()):
             cli(*words, *short * (words[0] == "train"))
+    if page == "predict":
+        (expected,) = names["classifier"].predict("new/photo.png")
+        exported = float(names["probabilities"][0, names["classifier"].classes.index(expected.label)])
+        assert (exported, bool(names["familiar"])) == (pytest.approx(expected.confidence, abs=1e-3), expected.familiar)
+    else:
+        assert len(list(Path("runs").glob("*/results.json"))) == 2

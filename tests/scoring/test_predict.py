@@ -96,7 +96,7 @@ def test_a_classifier_is_the_same_when_saved_exported_or_adapted_from_tensors(ti
     assert loaded.predict("query") == predictions and str(loaded) == str(classifier)
     assert torch.load("classifier.pt", weights_only=True)["classes"] == list(classes)
 
-    if kind != "encoder":  # whose parts the others have
+    if kind in ("timm", "conv4"):  # the manual's example exports an encoder
         loaded.export("classifier.pt2")
         program = torch.export.load("classifier.pt2", extra_files=(extra := {"classes.json": ""})).module()
         probabilities, familiar = program(pictures_of(predictions))

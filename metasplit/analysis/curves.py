@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metasplit.analysis.comparisons import conditions, paired
+from metasplit.analysis.comparisons import Comparison, conditions, paired
 from metasplit.analysis.grids import LEVEL, Cell, Grid, caveats, difference_cell, kept_the_start, score_cell
 from metasplit.analysis.names import (
     Naming,
@@ -92,7 +92,10 @@ def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
 
 
 def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> Iterator[Grid]:
-    """train-val less the method `unsplit` against the budget, wherever they differ in nothing else but their tuning."""
+    """train-val less the method `unsplit` against the budget, wherever they differ in nothing else but their tuning.
+
+    For the score "val", it is against the tasks seen so far, in each line's longest runs.
+    """
     effects = [
         effect
         for same in group((row for row in rows if row.tasks), _around_the_split)
@@ -110,7 +113,11 @@ def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> 
         cells: dict[tuple[str, int], Cell] = {}
         named: dict[Row, str] = {}
         for text, line in zip(texts, lines, strict=True):
-            cells |= {(text, one.first.tasks): difference_cell(one) for one in line}
+            if score == "val":
+                line = [max(line, key=lambda one: one.first.tasks)]
+                cells |= {(text, tasks): cell for tasks, cell in _paired_history(line[0]).items()}
+            else:
+                cells |= {(text, one.first.tasks): difference_cell(one) for one in line}
             named |= {r: f"{naming(r.name[0])}, {text}, {r.tasks:,} tasks" for one in line for r in one[:2]}
         is_ridge = all("ridge" in (row.fixed.get("inner.optimizer"),) for row in named)
         facts = {"Data": naming(settings[0]["data"]), "Model": naming(model, *["ridge head"] * is_ridge)}
@@ -120,8 +127,30 @@ def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> 
         sets = [*(one[:2] for one in own), *([one.first for one in line] for line in lines)]
         differing = other_differences(sets, ["steps"])
         differing += other_differences([[line[0].first for line in lines]], (*keys, *PROTOCOL, "steps", "train_shot"))
-        quantity = f"test {metric(first)}: {naming('train-val')} - {naming(unsplit)}"
-        yield Grid(quantity, cells, facts | caveats(named, differing), True, "training tasks", True)
+        split, axis = ("validation", "training tasks seen") if score == "val" else ("test", "training tasks")
+        quantity = f"{split} {metric(first)}: {naming('train-val')} - {naming(unsplit)}"
+        facts |= caveats(named, differing)
+        if score != "val":
+            yield Grid(quantity, cells, facts, True, axis, True)
+        elif len(cells) > len(lines):  # a curve shows every step, whichever was kept
+            yield Grid(quantity, cells, without(facts, tuple(kept_the_start([]))), True, axis, False)
+
+
+def _paired_history(effect: Comparison) -> dict[int, Cell]:
+    """With the interval over seeds, since a history keeps no single episodes."""
+    mean, unit = ("accuracy", 100) if "way" in effect.first.fixed else ("loss", 1)
+    seeds = sorted(effect.first.chosen.runs.keys() & effect.second.chosen.runs.keys())
+    histories = [
+        {entry["step"]: unit * entry[mean] for entry in row.chosen.runs[seed].results["val_history"]}
+        for row in effect[:2]
+        for seed in seeds
+    ]
+    cells = {}
+    for step in sorted(set(histories[0]).intersection(*histories) - {0}):
+        first, second = np.array([history[step] for history in histories]).reshape(2, -1)
+        cell = Cell(float((first - second).mean()), half_width(first - second), len(seeds), effect.leaks)
+        cells[step * effect.first.fixed["meta_batch"]] = cell
+    return cells
 
 
 def _around_the_split(row: Row) -> Keys:

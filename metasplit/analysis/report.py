@@ -158,6 +158,8 @@ def _add_study(report: Report, study: str, protocols: list[list[Row]], naming: N
         for method, name in UNSPLIT.items():
             for grid in split_effects(rows, method, score, naming):
                 add(report.grids, name + suffix, grid)
+    for grid in split_effects(rows, "train-train", "val", naming):
+        add(report.charts, "split_effect_over_training", grid)
     for number, grids in enumerate((pair for column in columns for pair in evaluation_grids(column, naming)), 1):
         for name, grid in zip(("evaluations", "evaluation_differences"), grids, strict=True):
             add(report.grids, f"{name}{number}", grid)

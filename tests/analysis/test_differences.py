@@ -121,6 +121,14 @@ def test_the_splits_effect_needs_methods_that_differ_only_in_their_tuning(fake, 
     assert (effect and effect.caption()["Also differing"]) == said
 
 
+def test_the_splits_effect_over_training_is_paired_by_seed(both):
+    both()
+    cells = metasplit.report().charts["split_effect_over_training"].cells.values()
+    assert [(cell.mean, cell.spread) for cell in cells] == [
+        pytest.approx(pair, abs=0.01) for pair in ((2, 1.24), (4, 2.48))
+    ]
+
+
 def test_a_caption_lists_what_short_names_hide(both, fake):
     both(shot=5, train_shot=5)
     both(shot=1, train_shot=1)

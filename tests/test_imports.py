@@ -8,7 +8,7 @@ from tests.helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "metasplit"
 LAYERS = [
-    *("meta", "models", "data", "runtime", "config", "runs", "scoring", "training", "own_loop", "analysis", "theory"),
+    *("meta", "models", "data", "runtime", "config", "runs", "scoring", "training", "analysis", "theory"),
     *("learn2learn", "api", "benchmark", "commands", "__init__"),
 ]
 SHARED = sorted(path.stem for path in PACKAGE.glob("*.py") if path.stem not in LAYERS)

@@ -25,7 +25,8 @@ def learns(method: str, settings: Sequence[str], folder: Path) -> bool:
         f"{results['data']}, {method}, {results['tasks']:,} tasks, {results['kernels']} kernels, graphs "
         f"{'/'.join(results['cuda_graphs']) or 'off'}",
         *score_lines(results, "test"),
-        f"{wall:.0f} s: start-up {wall - run:.0f}, training {run - val - test:.0f}, validation {val:.0f}, test {test:.0f}",
+        f"{wall:.0f} s: start-up {wall - run:.0f}, training {run - val - test:.0f}, validation {val:.0f}, "
+        f"test {test:.0f}",
         sep="\n  ",
     )
     untrained, best = results["val_history"][0], results["val"]

@@ -10,7 +10,7 @@ from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
 from metasplit.models.settings import ModelSettings
-from metasplit.models.timm_models import pretrained_size
+from metasplit.models.timm_models import pretrained_crop, pretrained_size
 from metasplit.schema import build, flatten, merge
 
 AUTO = "auto"
@@ -31,7 +31,10 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     """
     flat = flatten(values)
     if size := re.fullmatch(r"pretrained-or-([0-9]{1,15})", str(flat.get("data.size"))):
-        values = merge(values, {"data.size": pretrained_size(build(ModelSettings, values["model"])) or int(size[1])})
+        own_size = pretrained_size(model := build(ModelSettings, values["model"]))
+        values = merge(values, {"data.size": own_size or int(size[1])})
+    if flat.get("data.crop") == "pretrained":  # which goes with the model's own size
+        values = merge(values, {"data.crop": pretrained_crop(model) if size and own_size else None})
     if budget := re.fullmatch(r"up-to-([0-9]{1,15})", str(flat.get("steps"))):
         values = merge(values, {"steps": int(budget[1]), "most_epochs": flat.get("most_epochs") or EPOCHS})
     usual = flatten(asdict(Settings()))

@@ -90,7 +90,7 @@ def departures(settings: Settings, choices: Mapping[str, str]) -> dict[str, Any]
         changes |= {"steps": settings.steps, "most_epochs": settings.most_epochs}
         changes = {key: value for key, value in changes.items() if key != "most_epochs" or value}
     if settings.model.is_built_in("timm"):  # whose default depends on its name
-        changes["data.size"] = settings.data.size
+        changes |= {"data.size": settings.data.size, "data.crop": settings.data.crop}
     leading = {
         key: wanted[key] for key in ("lam", "model.feature_length", "way", "train_way", "model.adapt", "model.shared")
     }
@@ -224,7 +224,8 @@ def _stored_configs() -> dict[str, Any]:
     store("by_model", "timm", {"defaults": [{"optional /timm_size": "${data}"}]})
     for data in options("data"):
         own = yaml.safe_load((CONFIGS / "data" / f"{data}.yaml").read_text(encoding="utf-8"))["data"]
-        store("timm_size", data, {"data": {"size": f"pretrained-or-{own.get('size', DataSettings.size)}"}})
+        size = f"pretrained-or-{own.get('size', DataSettings.size)}"
+        store("timm_size", data, {"data": {"size": size, "crop": "pretrained"}})
     for name, cases in [*recipes().items(), (NO_RECIPE, list[Case]())]:
         store("recipe", name, _recipe_layer(cases, None, None))
         for encoder in options("encoder"):

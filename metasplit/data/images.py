@@ -42,6 +42,12 @@ TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 0, (1,), 1, (16,), ())
 class ImageShape(NamedTuple):
     size: int
     channels: int
+    crop: float | None = None
+
+    @property
+    def scaled(self) -> int:
+        """The length of the shorter side before the crop."""
+        return int(self.size / (self.crop or 1))
 
 
 class Picture(NamedTuple):
@@ -142,8 +148,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def conform(rgb: Image.Image, shape: ImageShape) -> Picture:
-    """The whole picture is squashed to a square."""
-    small = (rgb if shape.channels == 3 else rgb.convert("L")).resize((shape.size,) * 2, Image.Resampling.LANCZOS)
+    """The whole picture is squashed to a square or, with a crop, scaled and cut as timm does."""
+    width, height = (shape.scaled * side // min(rgb.size) if shape.crop else shape.size for side in rgb.size)
+    left, top = (round((side - shape.size) / 2) for side in (width, height))
+    small = (rgb if shape.channels == 3 else rgb.convert("L")).resize((width, height), Image.Resampling.LANCZOS)
+    small = small.crop((left, top, left + shape.size, top + shape.size))
     return Picture(np.asarray(small).reshape(shape.size, shape.size, shape.channels), image_digest(rgb.tobytes()))
 
 

@@ -89,7 +89,7 @@ def _from_files(root: Path | None, settings: DataSettings, encoder: Encoder | No
     def write(folder: Path) -> None:
         with contextlib.closing(_items(rows, settings, encoder)) as items:
             described = {"form": source.form, "signature": signature, "encoder": encoder and encoder.key}
-            write_store(folder, classes, items, described | notes)
+            write_store(folder, classes, items, described | notes | {"crop": None if encoder else settings.crop})
 
     store = Store(newest(first) if known else _current(first, signature, write), cache)
     # A warning can change while the examples do not.
@@ -119,7 +119,7 @@ def _current(first: Path, signature: str, write: Callable[[Path], None]) -> Path
 def _items(rows: Sequence[Row], settings: DataSettings, encoder: Encoder | None) -> Generator[Item, None, None]:
     def item(row: Row, example: Example) -> Item:
         if isinstance(example, Image.Image):
-            return Item(row.origin, *conform(example, ImageShape(settings.size, settings.channels)))
+            return Item(row.origin, *conform(example, ImageShape(settings.size, settings.channels, settings.crop)))
         return Item(row.origin, example, image_digest(example.tobytes()))
 
     if encoder is None:
@@ -139,9 +139,10 @@ def _from_store(store: Store, settings: DataSettings, encoder: Encoder | None) -
         return store
     size, _, channels = made.shape
     if encoder is None:
-        if (size, channels) != (settings.size, settings.channels):
+        if (size, channels, made.crop) != (settings.size, settings.channels, settings.crop):
             raise MetasplitError(
-                f"{store.folder} was prepared with another shape. Set data.size={size} data.channels={channels}."
+                f"{store.folder} was prepared with another shape. Set data.size={size} data.channels={channels} "
+                f"data.crop={made.crop or 'null'}."
             )
         return store
 
@@ -231,6 +232,7 @@ def _first_generation(settings: DataSettings, encoder: Encoder | None) -> Path:
         settings.legacy != (settings.name in LEGACY_NAMES) or settings.first_label is not None
     ):  # else as release 0.1 named it
         origin += repr((settings.legacy, settings.first_label))
+    origin += repr(settings.crop) if settings.crop and not encoder else ""
     reading = {key: getattr(settings, key) for key in READING_KEYS}
     origin += "".join(ascii(item) for item in reading.items() if item[1] != getattr(DataSettings, item[0]))
     return user_path("data.cache", settings.cache) / f"{settings.name}-{_digest(origin)}"

@@ -49,6 +49,8 @@ class DataSettings(Section):
     lists: str | None = setting(None, WEIGHTS, through=CONTENT)  # a folder of split lists that are not under the root
     cache: str = setting("data/cache", NOTHING)
     size: Annotated[PositiveCount, limit(2048)] = setting(28, WEIGHTS, through=CONTENT)
+    # The share of a picture's shorter side that a central square keeps. Without it, the whole is squashed to a square.
+    crop: Annotated[float, Range(0.1, 1)] | None = setting(None, WEIGHTS, through=CONTENT)
     channels: Annotated[Literal[1, 3], NO_FLAG] = setting(1, WEIGHTS, through=CONTENT)
     augment: bool = setting(False, WEIGHTS)
     rotations: bool = setting(False, WEIGHTS)

@@ -52,6 +52,7 @@ class Manifest(BaseModel, defer_build=True):
     warnings: list[str] = []
     signature: str | None = None
     """Of the source files."""
+    crop: float | None = None
     encoder: str | None = None
     """The key of the one that made the vectors."""
     dtype: Literal["uint8", "float32"] = "uint8"

@@ -71,6 +71,12 @@ def pretrained_size(settings: ModelSettings) -> int | None:
     return max(size) if isinstance(size, list | tuple) else size
 
 
+def pretrained_crop(settings: ModelSettings) -> float | None:
+    """As `data.crop`. None for a model that is scored on the whole picture."""
+    configuration = _configuration(settings)
+    return min(configuration["crop_pct"], 1) if configuration["crop_mode"] == "center" else None
+
+
 def _configuration(settings: ModelSettings) -> dict[str, Any]:
     """timm's `pretrained_cfg`, without making the model."""
     from timm.models import resolve_model_input_args  # slow to import

@@ -119,7 +119,12 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
         classifies = is_ridge and not (settings.outer.learn_head or card["identity"].get("init_from"))
         parts += [
             f"This code needs only PyTorch. Its images are (N, {data.channels}, {data.size}, {data.size}) from 0 to 1: "
-            "each whole picture, squashed to a square with Pillow's Lanczos filter.",
+            + (
+                f"each picture's central square at data.crop={data.crop:g}, scaled"
+                if data.crop
+                else "each whole picture, squashed to a square"
+            )
+            + " with Pillow's Lanczos filter.",
             f"```python\n{conv4_code(settings, classifies)}```",
         ]
         if not classifies:

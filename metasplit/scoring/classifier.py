@@ -79,7 +79,7 @@ class Reader:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.encoder = TimmEncoder(settings.encoder, device) if settings.encoder.name else None
         self.batch = self.encoder.batch if self.encoder else PICTURES_AT_ONCE
-        self._shape = ImageShape(settings.data.size, settings.data.channels)
+        self._shape = ImageShape(settings.data.size, settings.data.channels, settings.data.crop)
 
     def pixels(self, file: str) -> np.ndarray:
         picture = open_picture(file)
@@ -92,7 +92,8 @@ class Reader:
         """The same for RGB pictures of (N, 3, H, W), in PyTorch."""
         if self.encoder:
             return nn.Sequential(Resize(self.encoder.resizing), self.encoder.module)
-        return Resize(Resizing(*self._shape, self._shape.size))
+        shape = self._shape
+        return Resize(Resizing(shape.size, shape.channels, shape.scaled, "center" if shape.crop else "squash"))
 
 
 class Classifier:

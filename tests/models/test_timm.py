@@ -2,20 +2,25 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 from huggingface_hub import constants
+from PIL import Image
 
 import metasplit
 from metasplit import MetasplitError
 from metasplit.config.composition import compose
+from metasplit.data.preparation import open_store
 from metasplit.models.timm_models import create_timm_model
 from metasplit.runs.card import command_of
 from metasplit.runs.leaks import Leak, weights_from_outside
-from tests.helpers import arguments, relative_error
+from metasplit.scoring.classifier import Reader
+from tests.helpers import SPLITS, arguments, relative_error, save
 
 MEAN, STD = (0.2, 0.3, 0.4), (0.5, 0.25, 0.125)
 
@@ -46,7 +51,25 @@ def saved_model(folder, size=32):
     ids=str,
 )
 def test_pretrained_weights_choose_the_size_unless_the_user_does(args, more, size):
-    assert compose({"data": "folder", "model": "timm", "model.args": args} | more).data.size == size
+    data = compose({"data": "folder", "model": "timm", "model.args": args} | more).data
+    assert data.size == size and (data.crop is None) == (size in (32, 84))
+
+
+@pytest.mark.parametrize("sides", [(50, 77), (91, 40), (20, 20)])
+def test_the_store_and_predict_crop_a_picture_as_timm_does(sides):
+    name, pixels = saved_model("vit"), np.random.default_rng(0).integers(256, size=(*sides, 3), dtype=np.uint8)
+    for split in SPLITS:
+        save(Path("root", split, split, "one.png"), pixels[::-1] if split == "val" else pixels + (split == "test"))
+    settings = compose({"data": "folder", "data.root": "root", "model": "timm", "model.args.model_name": name})
+    transform = timm.data.create_transform(32, crop_pct=0.8, interpolation="lanczos", normalize=False)
+    expected, reader = transform(Image.fromarray(pixels)), Reader(settings, torch.device("cpu"))
+    squashed, store = (open_store(replace(settings.data, crop=crop)) for crop in (None, settings.data.crop))
+    for found in (store.examples[0], reader.pixels("root/train/train/one.png")):
+        assert np.array_equal(found, expected.permute(1, 2, 0))
+    assert (reader.module()(torch.tensor(pixels).permute(2, 0, 1)[None])[0] * 255 - expected).abs().max() < 1.01
+    assert squashed.fingerprint != store.fingerprint
+    with pytest.raises(MetasplitError, match="crop=null"):
+        open_store(replace(settings.data, root=str(squashed.folder)))
 
 
 def test_a_cards_command_keeps_a_size_that_is_the_data_sets_own():

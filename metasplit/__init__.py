@@ -5,7 +5,7 @@ These names are the public interface, with those in `__all__` of `metasplit.meta
 """
 
 from metasplit.api import Run, evaluate, fit, load_run, predict, report, train
-from metasplit.data.prepared import prepare
+from metasplit.data.datasets import prepare
 from metasplit.data.sampled_episodes import Episodes
 from metasplit.errors import MetasplitError
 from metasplit.scoring.classifier import Classifier, load_classifier

@@ -1,4 +1,6 @@
 import csv
+import functools
+import io
 import json
 import os
 from pathlib import Path
@@ -12,6 +14,8 @@ from metasplit.config.components import build_components
 from metasplit.config.composition import compose
 from metasplit.data.open_episodes import open_episodes
 from metasplit.data.preparation import open_store
+from metasplit.data.settings import DataSettings
+from metasplit.schema import build
 from metasplit.runs.migration import completed
 
 REPOSITORY = Path(__file__).parent.parent
@@ -37,7 +41,13 @@ def make_pictures(seed=0, classes=(5, 4, 4), size=16, signal=0.25):
 def save(path, pixels):
     """Losslessly, whatever the suffix says."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path, "PNG")
+    path.write_bytes(_png(pixels.tobytes(), pixels.shape, pixels.dtype))
+
+
+@functools.cache
+def _png(content, shape, dtype):
+    Image.fromarray(np.frombuffer(content, dtype).reshape(shape)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def write_classes(folder, classes):
@@ -72,7 +82,8 @@ def all_pixels(pictures):
 
 
 def store_of(root, name="folder", **data):
-    return open_store(compose({"data": {"name": name, "root": str(root), "size": 16, "cache": "cache", **data}}).data)
+    usual = {"name": name, "root": root, "size": 16, "channels": 1 if name == "omniglot" else 3, "cache": "cache"}
+    return open_store(build(DataSettings, usual | data))
 
 
 def compute_of(chunk):

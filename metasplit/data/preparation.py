@@ -15,11 +15,11 @@ from metasplit.data.checksums import image_digest
 from metasplit.data.encoding import Encoder, encoded
 from metasplit.data.generations import discard, generations, newest, next_generation
 from metasplit.data.images import ImageShape, conform
-from metasplit.data.prepared import INDEX, read_prepared
-from metasplit.data.readers import places, recognise, with_given_split
+from metasplit.data.readers import places, recognise
 from metasplit.data.readers.other_splits import DOCUMENTS, check_beside, check_under
+from metasplit.data.readers.prepared import INDEX
 from metasplit.data.remarks import keeping_remarks, without_places
-from metasplit.data.rows import Example, Row, Source, class_sizes, loaded
+from metasplit.data.rows import Example, Row, class_sizes, loaded
 from metasplit.data.settings import LEGACY_NAMES, READING_KEYS, DataSettings
 from metasplit.data.splitting import split_rows
 from metasplit.data.standards import STANDARDS
@@ -68,7 +68,7 @@ def _from_files(root: Path | None, settings: DataSettings, encoder: Encoder | No
     is_own_folder = root is not None and root.is_dir() and not (root / INDEX).is_file()
     # Stamps are taken before any example is read, so that a change during the reading shows next time.
     with keeping_remarks(root, settings.lists) as warnings:
-        source = _source(root, settings)
+        source = recognise(root, settings) if root else glyphs.glyph_source(settings.seed)
         files: list[str | Path] = list(source.files)
         signature = sources.signature(files, source.form, source.version)
         known = read_manifest(newest(first)) if source.is_packed and _is_current(newest(first), signature) else None
@@ -78,7 +78,7 @@ def _from_files(root: Path | None, settings: DataSettings, encoder: Encoder | No
             files = [*(row.origin for row in rows), *files]
             signature = sources.signature(files, source.form, classes)
         if root and is_own_folder and settings.look_beside and (is_random or not settings.lists):
-            check_under(root, classes, is_random, source.files)
+            check_under(root, classes, is_random, source)
     _look_beside(settings, classes, is_random)
     # A split that data.look_beside=false passed over must stop the next run that does look.
     watched = root and settings.look_beside and sources.watch_list(files, _consulted(root, settings), root)
@@ -248,14 +248,6 @@ def _absolute_lists(settings: DataSettings) -> str | None:
     path = user_path("data.lists", settings.lists)
     # One list of three may be a link, and the other two lie beside the link.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
-
-
-def _source(root: Path | None, settings: DataSettings) -> Source:
-    if root is None:
-        return glyphs.glyph_source(settings.seed)
-    if (root / INDEX).is_file():
-        return with_given_split(read_prepared(root, settings), settings)
-    return recognise(root, settings)
 
 
 def _is_current(folder: Path, signature: str) -> bool:

@@ -123,7 +123,7 @@ class StoreEpisodes(EpisodeSource):
         if (own := range(start, start + size)) not in self._distinct:
             rows = dict(zip(self.store.digests(own), own, strict=True))
             new = [row for digest, row in rows.items() if digest not in self._training_digests]
-            # With more, it is a training class under another name, which the weights' own record deals with.
+            # With more, it is a training class under another name, which the weights' own record catches.
             self._distinct[own] = np.array(new if len(rows) - len(new) < max(2, size / 10) else list(rows.values()))
         return self._distinct[own]
 

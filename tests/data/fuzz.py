@@ -122,6 +122,11 @@ SAMPLES = {
         each_split("{}_images_png.pkl", lambda c: [forms.png(image) for image in labelled(c)["data"]])
         | each_split("{}_labels.pkl", lambda c: {"label_specific": np.arange(4) % 2, "label_specific_str": list(c)}),
     ],
+    "tables of features": [
+        {"features.csv": lines(["id,a,b,label", *(f"{n},0.{n * 7 % 12},{n * 5 % 3}.5,k{n // 2}" for n in range(12))])},
+        {"features.csv": lines(f"k{n // 2};0,{n * 7 % 12};{n * 5 % 3}" for n in range(12))},
+        {"features.npz": {"features": np.eye(12, 3), "labels": np.array(list("aabbccddeeff"), object)}},
+    ],
     "NumPy files": [
         each_split("{}.npz", lambda c: {"x": labelled(c)["data"], "y": np.array(list(c) * 2)}),
         each_split("{}.npy", lambda c: np.stack(list(c.values()))),
@@ -151,6 +156,8 @@ def write_damaged(root, sample, rng):
 
 
 def settings_for(root):
+    if table := next(Path(root).glob("features.*"), None):
+        return DataSettings(name="arrays", root=str(table), cache="cache")
     return DataSettings(name="folder", root=str(root), cache="cache", size=4, channels=3)
 
 
@@ -162,7 +169,8 @@ def outcome_of(root):
         assert not isinstance(error.__cause__, MemoryError), str(error)
         return "refused"
     summarise("folder", store)
-    save_contact_sheet(store, Path("cache/sheet.png"))
+    if store.has_pictures:
+        save_contact_sheet(store, Path("cache/sheet.png"))
     return "opened"
 
 

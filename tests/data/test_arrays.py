@@ -84,6 +84,8 @@ def stray(text):
         ({"header": "n,a,b,c,label", "row": "{at}.5,{0},{1},{2},{label}"}, r"'n' of .*t\.csv.*row's number"),
         ({"header": "a,b,c,code,label", "row": "{0},{1},{2},7{label},k{label}"}, "'code'.*the class as a number"),
         ({"header": "a,b,c,label,split", "row": "{0},{1},{2},{label},{split}", "change": stray}, "'0' is in both"),
+        ({"row": "{0},{1},{2},ant{label}", "change": lambda text: text + "1,2,3,Ant0.\n"}, "Spell them alike"),
+        ({"header": "a;b;label", "row": "1.{at:03};7;{label}"}, r"t\.csv, line 2.*decimals or thousands"),
         ({"header": "a,b,c,d"}, r"data\.label_column"),
         ({"row": "{0},{1},{2},{label}.5"}, r"t\.csv, line 2, has the label 0\.5"),
         ({"change": lambda text: text + "1,nan,3,4\n"}, r"t\.csv, line 38, has 'nan' in the column 'b'"),

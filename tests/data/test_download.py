@@ -14,16 +14,22 @@ from metasplit.errors import MetasplitError
 from tests.data import forms
 
 
-@pytest.fixture
-def server(tmp_path, monkeypatch, pictures):
-    """Serves small files under the published names, on the loopback address, in place of the real addresses."""
-    served, source = tmp_path / "served", tmp_path / "source"
+@pytest.fixture(scope="module")
+def published(tmp_path_factory, pictures):
+    served, source = tmp_path_factory.mktemp("served"), tmp_path_factory.mktemp("source")
     forms.cache_pickles(served, pictures)
     forms.tiered(served, pictures, prefix="tiered-imagenet-")
     forms.omniglot(source, pictures)
     forms.class_lists(source / "cifar100", pictures)
     for folder in source.iterdir():
         shutil.make_archive(served / folder.name, "zip", source, folder.name)
+    return served
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch, published):
+    """Serves small files under the published names, on the loopback address, in place of the real addresses."""
+    served = shutil.copytree(published, tmp_path / "served")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
@@ -43,11 +49,11 @@ def server(tmp_path, monkeypatch, pictures):
 def test_only_download_true_downloads_and_later_commands_find_it(server, cli, name):
     assert "download=true" in cli("prepare_data", f"data={name}", fails=True)
     assert not Path("data").exists()
-    printed = cli("prepare_data", f"data={name}", "download=true")
+    printed = cli("prepare_data", f"data={name}", "download=true", "data.size=16")
     assert "test      4 classes      35 examples" in printed and "non-standard" in printed
-    assert Image.open(printed.split("contact sheet: ")[1].strip()).height > 300
+    assert Image.open(printed.split("contact sheet: ")[1].strip()).height > 200
     shutil.rmtree(server)
-    assert cli("prepare_data", f"data={name}") in printed
+    assert cli("prepare_data", f"data={name}", "data.size=16") in printed
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"<html>quota", "web page"), (b"\x80\x02}", "MD5"), (None, "404")])

@@ -27,14 +27,14 @@ def test_an_episode_depends_on_seed_split_and_index_alone(source):
 @pytest.mark.parametrize("split", ["train", "val", "test"])
 def test_labels_are_true_and_fresh_and_no_image_repeats(source, pictures, split):
     class_of = {image.tobytes(): name for name, images in pictures[split].items() for image in images}
-    dealt, seen = set(), set()
+    labelled, seen = set(), set()
     for images, labels in zip(*source().draw(split, 0, range(150), SHAPE), strict=True):
         contents = [image.numpy().tobytes() for image in images]
         pairs = {(class_of[content], label) for content, label in zip(contents, labels.tolist(), strict=True)}
         assert len(pairs) == len({name for name, _ in pairs}) == 3
         assert len(set(contents)) == 18 and labels.tolist() == [0, 1, 2] * 6
-        dealt, seen = dealt | pairs, seen | set(contents)
-    assert len(dealt) == 3 * len(pictures[split])
+        labelled, seen = labelled | pairs, seen | set(contents)
+    assert len(labelled) == 3 * len(pictures[split])
     assert seen == set(class_of)
 
 

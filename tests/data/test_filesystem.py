@@ -10,7 +10,15 @@ from pathlib import Path
 import pytest
 
 from metasplit import MetasplitError
-from tests.helpers import ENVIRONMENT, make_pictures, store_of, write_classes, write_image_lists, write_split_folders
+from tests.helpers import (
+    ENVIRONMENT,
+    REPOSITORY,
+    make_pictures,
+    store_of,
+    write_classes,
+    write_image_lists,
+    write_split_folders,
+)
 
 COMPOSED, DECOMPOSED = (unicodedata.normalize(form, "café") for form in ("NFC", "NFD"))
 PICTURES = make_pictures(classes=(6, 2, 2))
@@ -90,9 +98,15 @@ def test_names_are_utf_8_whatever_the_locale():
     write_classes(Path("root"), dict(zip(names, PICTURES["train"].values(), strict=True)))
     for split, pair in {"train": names[:2], "val": names[2:4], "test": names[4:]}.items():
         Path("root", f"{split}.txt").write_text("\n".join(pair), encoding="utf-8")
-    shutil.copy("root/猫/00.png", "root/ÿ/é.png")  # so that the summary names it
+    shutil.copy("root/猫/00.png", "root/ÿ/é.png")  # so that the manifest names it
     ascii_only = ENVIRONMENT | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    code = "from metasplit.commands.main import main; main()"
-    command = [sys.executable, "-c", code, "prepare_data", "data=folder", "data.root=root", "data.size=16"]
-    finished = subprocess.run(command, env=ascii_only, capture_output=True, check=False)
+    # The package's __init__ is left out, since importing torch would take most of the time.
+    code = f"""
+import sys, types
+sys.modules["metasplit"] = types.ModuleType("metasplit")
+sys.modules["metasplit"].__path__ = [{str(REPOSITORY / "metasplit")!r}]
+from metasplit.data.preparation import DataSettings, open_store
+print(open_store(DataSettings(name="folder", root="root", size=16, channels=3)).fingerprint)
+"""
+    finished = subprocess.run([sys.executable, "-c", code], env=ascii_only, capture_output=True, check=False)
     assert store_of("root").fingerprint.encode() in finished.stdout, finished.stderr

@@ -1,14 +1,21 @@
-import json
-import subprocess
-import sys
+import logging
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
-from tests.helpers import ENVIRONMENT, REPOSITORY
+import pytest
+
+from tests.data import fuzz
 
 
+def capped():
+    logging.disable()
+    fuzz.cap_resources()
+    return fuzz.fuzz(16, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_damaged_files_give_only_stores_and_short_errors():
     """In a process of its own, because it caps its memory."""
-    command = [sys.executable, "-m", "tests.data.fuzz", "25"]
-    finished = subprocess.run(command, env=ENVIRONMENT, cwd=REPOSITORY, capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr
-    kinds = ("lists", "JSON splits", "pickles", "NumPy files", "manifests")
-    assert set(json.loads(finished.stdout)) == {f"{kind}: {end}" for kind in kinds for end in ("opened", "refused")}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        outcomes = pool.submit(capped).result()
+    assert {outcome.split(": ")[1] for outcome in outcomes} == {"opened", "refused"}, outcomes

@@ -263,6 +263,22 @@ def test_one_table_of_labels_is_split_like_class_folders_or_follows_class_lists(
     assert held(store_of(ROOT)) == EXPECTED
 
 
+def test_data_label_column_settles_which_column_is_the_class():
+    flat(ROOT / "images")
+    write(ROOT / "labels.csv", ["file,kind,site", *rows(lambda split, name, file: f"{name}-{file},{name},{file[1]}x")])
+    for wrong in (None, "sort"):
+        with pytest.raises(MetasplitError, match=r"data\.label_column"):
+            store_of(ROOT, label_column=wrong)
+    assert all_classes(store_of(ROOT, label_column="Kind")) == sorted(images.tobytes() for images in CLASSES.values())
+
+
+def test_a_class_that_is_called_like_a_column_is_no_header():
+    names = dict(zip(CLASSES, ["ant", "label", "set", "bee", "cat", "class", "dog", "eel", "file"], strict=True))
+    write_classes(ROOT, {names[name]: images for name, images in CLASSES.items()})
+    three("root/{}.csv", lambda own: [f"{names[name]},animal" for name in own])
+    assert held(store_of(ROOT)) == EXPECTED
+
+
 def by_class(classes):
     content = defaultdict(list)
     content.update({NUMBER[name]: list(images.astype(np.float32)) for name, images in classes.items()})

@@ -36,7 +36,7 @@ def merged(pictures):
         np.asarray,
         Image.fromarray,
         to_tensor,
-        lambda pixels: torch.tensor(pixels).permute(2, 0, 1).float(),
+        lambda pixels: torch.tensor(pixels).permute(2, 0, 1) * 0.9999,
         lambda pixels: {"bytes": forms.png(pixels).tobytes(), "path": None},
     ],
 )

@@ -25,11 +25,12 @@ def listing(folder):
 
 
 @pytest.mark.parametrize("form", forms.FORMS)
-def test_every_form_gives_the_pixels_and_the_fingerprint_of_class_folders(tiny, pictures, root, form):
+def test_every_form_gives_the_pixels_and_the_classes(pictures, root, form):
     forms.FORMS[form](root, pictures)
     before = listing(root)
-    np.testing.assert_array_equal(store_of(root).examples, all_pixels(pictures))
-    assert store_of(root).fingerprint == store_of(tiny["data.root"], cache=tiny["data.cache"]).fingerprint
+    store = store_of(root)
+    np.testing.assert_array_equal(store.examples, all_pixels(pictures))
+    assert list(map(list, store.sizes.values())) == [list(map(len, own.values())) for own in pictures.values()]
     assert listing(root) == before
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.data.filesystem import entries, is_folder, subfolders
-from metasplit.data.readers import arrays, features, folders, places
+from metasplit.data.readers import arrays, features, folders, places, prepared
 from metasplit.data.readers.listed_rows import split_by_lists
 from metasplit.data.readers.listing import read_entries
 from metasplit.data.readers.lists import Lists, files_of, with_three_splits
@@ -24,6 +24,8 @@ Archives must be unpacked. metasplit.prepare takes any other data, such as HDF5,
 
 
 def recognise(root: Path, settings: DataSettings) -> Source:
+    if (root / prepared.INDEX).is_file():
+        return _with_given_split(prepared.read_prepared(root, settings), settings)
     if source := (_arrays if settings.name == "arrays" else _pictures)(root, settings):
         return source
     names = [entry.name + "/" * is_folder(entry) for entry in entries(root)] if root.is_dir() else [root.name]
@@ -33,11 +35,11 @@ def recognise(root: Path, settings: DataSettings) -> Source:
     )
 
 
-def with_given_split(source: Source, settings: DataSettings) -> Source:
+def _with_given_split(source: Source, settings: DataSettings) -> Source:
     """For a packed source that has all the classes together, whose split may be at data.lists."""
     if not settings.lists:
         return source
-    listed = with_three_splits(Lists(source.files[0].parent, settings).given())
+    listed = with_three_splits(Lists(source.files[0].parent, replace(settings, label_column=None)).given())
     files = files_of(listed)
     where, read = places.name_files(files), [*source.files, *files]
     return replace(source, where=where, files=read, rows=lambda: split_by_lists(source.rows(), listed))
@@ -96,9 +98,9 @@ def _arrays(root: Path, settings: DataSettings) -> Source | None:
                 "split its own classes at random."
             )
     if file.is_file() and file.suffix.lower() in features.SUFFIXES:
-        return with_given_split(features.table_source({None: file}, settings), settings)
+        return _with_given_split(features.table_source({None: file}, settings), settings)
     if file.is_file() and file.suffix.lower() in places.ARRAY_SUFFIXES:
-        return with_given_split(arrays.array_source("features and labels", {None: file}, None, settings), settings)
+        return _with_given_split(arrays.array_source("features and labels", {None: file}, None, settings), settings)
     return None
 
 

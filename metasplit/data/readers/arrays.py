@@ -141,7 +141,6 @@ def array_source(
                     found.append(Row(f"{path.name}, row {row}", label, splits[row] if splits else split, load))
             if len(numbers) == 1:
                 found[0].load()  # examples of the wrong kind are the first thing to tell
-                held.clear()
         return found
 
     where = "the classes of " * (None in files) + places.name_files(files.values())

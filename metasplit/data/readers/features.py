@@ -23,7 +23,7 @@ from metasplit.errors import MetasplitError
 SUFFIXES = (".csv", ".tsv", ".txt", ".data")
 IDENTIFIER = re.compile(r"(?i:(unnamed: \d+|id|index|idx|row|no\.?|#|name|file(name)?|path|.*[\s_.-]id)?)|.*[a-z]I[Dd]")
 SPLITTING = re.compile(r"fold|(is)?(train|val|test|base|novel|(un)?seen)")
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,.]\d{3})+")
 IGNORE = "If it is no feature, add it to data.ignore_columns"
 
 
@@ -65,7 +65,7 @@ def table_source(files: Mapping[Any, Path], settings: DataSettings) -> Source:
 
 
 def _read(path: Path, split: str | None, settings: DataSettings) -> Table:
-    lines = read_lines(path)
+    delimiter, lines = read_lines(path)
     declared = [key_of(settings.label_column)] if settings.label_column else []
     header, top = _header(path, list(itertools.islice(lines, TITLE_ROWS + 2)), declared)
     names = header or [str(at + 1) for at in range(len(top[0].cells))]
@@ -103,7 +103,7 @@ def _read(path: Path, split: str | None, settings: DataSettings) -> Table:
         numbered.append(number)
         for at, column in texts.items():
             column.append("".join(cells[at : at + 1]))
-    numbers.refuse_ambiguous()
+    numbers.refuse_ambiguous(delimiter)
     by_key = {keys[at] + " again" * (keys[at] in keys[:at]): texts[at] for at in labels}
     label = label_key(path, by_key, declared) or keys[labels[0]]
     words = texts[splits[0]] if splits and not split else [split] * len(numbered)
@@ -140,32 +140,32 @@ class _Numbers:
 
     def __init__(self, path: Path, columns: list[str]) -> None:
         self._path, self._columns = path, columns
-        self._first: dict[str, str] = {}  # where each way of writing was first seen
+        self._first: dict[str, str] = {}  # where each mark first stands
+        self._decimal: set[str] = set()  # the marks that have stood where no thousands could
 
     def parse(self, line: int, cells: list[str]) -> np.ndarray:
         def where(at: int) -> str:
-            return f"line {line}, has {short(cells[at])} in the column {short(self._columns[at])}"
+            return f"{self._path}, line {line}, has {short(cells[at])} in the column {short(self._columns[at])}"
 
         joined = "".join(cells)
-        if "." in joined and "." not in self._first:
-            self._first["."] = where(next(at for at, cell in enumerate(cells) if "." in cell))
-        for at in (
-            (at for at, cell in enumerate(cells) if "," in cell) if "," in joined and "," not in self._first else ()
-        ):
-            self._first.setdefault("1,000" if THOUSANDS.fullmatch(cells[at]) else ",", where(at))
+        for mark in {mark for mark in ".," if mark in joined} - self._decimal:
+            marked = [at for at, cell in enumerate(cells) if mark in cell]
+            self._first.setdefault(mark, where(marked[0]))
+            self._decimal |= {mark for at in marked if not THOUSANDS.fullmatch(cells[at])}
         with contextlib.suppress(ValueError):
             plain = cells if joined.isascii() and "," not in joined else map(_plain, cells)
             if np.isfinite(values := np.array(list(map(float, plain)))).all() and "_" not in joined:
                 return values
         at = next(at for at, cell in enumerate(cells) if not _is_number(cell) or not np.isfinite(float(_plain(cell))))
-        raise MetasplitError(f"{self._path}, {where(at)}, where a finite number belongs. Correct the row. {IGNORE}.")
+        raise MetasplitError(f"{where(at)}, where a plain, finite number belongs. Correct the row. {IGNORE}.")
 
-    def refuse_ambiguous(self) -> None:
-        comma = self._first.get(",") or self._first.get("1,000")
-        if comma and ("." in self._first or "," not in self._first):
+    def refuse_ambiguous(self, delimiter: str) -> None:
+        """Semicolons come from countries that write a thousand as 1.000."""
+        unsure = self._first.keys() - self._decimal - ({"."} if delimiter != ";" else set())
+        for mark in {","} if len(self._first) > 1 else unsure:
             raise MetasplitError(
-                f"{self._path}, {comma}, whose comma could mark decimals or thousands. Save the numbers with decimal "
-                "points and no separator of thousands."
+                f"{self._first[mark]}, where `{mark}` could mark decimals or thousands. Save the table with commas "
+                "between cells, decimal points, and no separator of thousands."
             )
 
 
@@ -189,7 +189,7 @@ def _class_names(labels: list[str], places: list[str]) -> list[str]:
     first = dict(zip(labels[::-1], places[::-1], strict=True))
     for label in (label for label in reversed(first) if not label or NO_VALUE.fullmatch(label)):
         raise MetasplitError(f"{first[label]}, has {short(label)} for a label. Complete or delete the row.")
-    refuse_lookalikes((label, f"{place},") for label, place in first.items())
+    refuse_lookalikes(((label, f"{place},") for label, place in first.items()), any_case=True)
     if all(map(str.isdecimal, first)) or not all(map(_is_number, first)):
         return labels
     names = {label: str(label_of(float(_plain(label)), f"{first[label]},")) for label in dict.fromkeys(labels)}

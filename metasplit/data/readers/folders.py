@@ -113,12 +113,13 @@ def _classes_in(folder: Path, settings: DataSettings) -> ClassFiles:
     names = [path.name for inner in groups for path in inner]
     are_distinct = len(set(names)) == len(names)
     is_benchmark = settings.name != "folder" and are_distinct  # whose classes are known to be the innermost folders
-    if depth is None and groups and is_benchmark and len(groups) == len(outer):
+    if depth is None and groups and is_benchmark and len(bare) == len(outer):
         remark("Took the nested folders in %s for the classes, such as %s.", folder, groups[0][0])
         depth = 2
     if depth == 2:
         found = {(group, name): files for group in outer for name, files in class_folders(outer[group]).items()}
-        return {key[1] if is_benchmark else "/".join(key): files for key, files in found.items()}
+        is_bare = is_benchmark and len({name for _, name in found}) == len(found)
+        return {key[1] if is_bare else "/".join(key): files for key, files in found.items()}
     if depth is None and groups:
         # Names that every class has, such as day1 and day2, are no classes.
         if (len(groups) > 1 or len(outer) == 1) and (are_distinct or all(map(NUMBERED_CLASS.fullmatch, names))):

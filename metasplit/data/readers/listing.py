@@ -68,6 +68,10 @@ def read_entries(path: Path, split: str | None, label_column: str | None = None)
     splits = None if split else _split_key(columns)
     file, label, is_unheaded = _file_and_label(path, {key: columns[key] for key in columns if key != splits}, declared)
     is_image, listed = file not in (None, "folder", "classroot"), list[Entry]()
+    if label_column and is_image and label != declared[0]:
+        raise MetasplitError(
+            f"{path} has no column {label_column}, only {short(list(columns))}. Check data.label_column."
+        )
     for place, fields, names in records:
         name, text, word = (key and fields.get(key, "") for key in (file or label, file and label, splits))
         if not name or text == "":
@@ -95,11 +99,13 @@ def label_key(path: Path, columns: dict[str, list[str]], declared: Sequence[str]
     return first or None
 
 
-def refuse_lookalikes(labels: Iterable[tuple[str, str]]) -> None:
+def refuse_lookalikes(labels: Iterable[tuple[str, str]], any_case: bool = False) -> None:
     """Labels that a spreadsheet or a paste has made two of. Each comes with its place."""
     first: dict[str, tuple[str, str]] = {}
     for label, where in dict(reversed(list(labels))).items():
         key = " ".join(re.sub("[\u200b\ufeff]", "", label).split())
+        if any_case and len(key) > 1:  # `A` and `a` are two classes of letters
+            key = unicodedata.normalize("NFKC", key).casefold().rstrip(".")
         if number := re.fullmatch(r"(\d+)(\.0+)?", key):
             key = unicodedata.normalize("NFKC", number[1])
         if (other := first.setdefault(key, (label, where)))[0] != label:
@@ -127,7 +133,8 @@ def _file_and_label(
     if len(pictured) != 1 and not (headed and (pictured or any(key in columns for key in (*LABEL_KEYS, *declared)))):
         if pictured:
             raise MetasplitError(f"{path} has several columns of pictures. Give it the header `filename,label`.")
-        names = (key for key in (*declared, "wnid", *LABEL_KEYS, "name", *columns) if key and key in columns)
+        wnid = () if path.suffix.lower().startswith(".json") else ("wnid",)  # beside it, a CSV file has English names
+        names = (key for key in (*declared, *wnid, *LABEL_KEYS, "name", *columns) if key and key in columns)
         folder = next((key for key in ("folder", "classroot") if key in columns), None)
         return folder, next((key for key in names if key != folder), None), False
     file = (headed or pictured)[0]

@@ -19,6 +19,7 @@ from metasplit.data.readers.lists import LARGEST, listings, splits_classes
 from metasplit.data.readers.places import LIST_SUFFIXES, MANY, SPLIT_OF, USUAL_NAMES, documents
 from metasplit.data.readers.tables import SPLIT_KEYS, read_records
 from metasplit.data.remarks import remark
+from metasplit.data.rows import Source
 from metasplit.data.store import MANIFEST
 from metasplit.errors import MetasplitError
 
@@ -34,6 +35,7 @@ SHORT = 1 << 12
 FLAGS = {"0", "1", "true", "false", "yes", "no"}
 SPLIT_WORDS = (*SPLIT_OF, *OTHER_SIDES, "fold")
 CELL_ENDS = re.compile(r"""[\n\t,;:=<>/\\"'()\[\]{}]""")
+PATH_ENDS = re.compile(r"[\n\t,;/\\]| +\d+$", re.MULTILINE)
 FOR_LISTS = re.compile(
     "((split|(file)?list|meta(data)?|annotation|label|protocol|fold|partition|imageset|fewshot|classe?"
     f"|{'|'.join(SPLIT_OF)})s?)+"
@@ -52,14 +54,13 @@ class Distance(enum.IntEnum):
     FAR = 2
 
 
-def check_under(root: Path, classes: Classes, is_random: bool, read: Collection[Path]) -> None:
-    """`read` are the files that the data came from."""
+def check_under(root: Path, classes: Classes, is_random: bool, source: Source) -> None:
     search = _Search(root, classes)
     for folder in places.list_folders(root):
         if not is_random:
-            for file, _ in _contrary(folder, classes, read):
+            for file, _ in _contrary(folder, classes, source.files):
                 remark("%s gives another split, which is not used. To use it, give it as data.lists.", file)
-        elif path := next(search.splits_in(folder, Distance.UNDER, read), None):
+        elif path := next(search.splits_in(folder, Distance.UNDER, source.files if source.is_packed else ()), None):
             raise _stop(path, "the classes would be split at random")
 
 
@@ -129,7 +130,7 @@ class _Search:
         self._count = len(self._names)
         self._names |= {_loosely(name): name.split("/")[-1] for own in classes.values() for name in own}
 
-    def splits_in(self, folder: Path, distance: Distance, read: Collection[Path]) -> Iterator[Path]:
+    def splits_in(self, folder: Path, distance: Distance, data: Collection[Path]) -> Iterator[Path]:
         files = [] if (folder / MANIFEST).exists() else documents(folder, DOCUMENTS)
         if distance and places.holds_few_shot_splits(folder):  # the root is one of them, or they link into it
             inner = [subfolders(split) for split in subfolders(folder) if split.name.lower() in SPLIT_OF]
@@ -138,9 +139,8 @@ class _Search:
         if folder.name.lower() in USUAL_NAMES and files[1:] and {_loosely(f.stem) for f in files} < self._names.keys():
             yield folder  # it has a file for each of its classes
         for file in files:
-            is_data = file in read and (file == self._root or file.suffix.lower() not in TEXT)
             is_prose = _words(file.stem)[:1] in (["readme"], ["license"], ["licence"])
-            if not (is_data or is_prose) and self._is_split(file, files, distance):
+            if not (file in data or is_prose) and self._is_split(file, files, distance):
                 yield file
 
     def _is_split(self, file: Path, neighbours: Sequence[Path], distance: Distance) -> bool:
@@ -168,11 +168,16 @@ class _Search:
         # Classes that are only numbers would match the lists of any data set further off.
         if OUR_OWN.search(start) or (distance == Distance.FAR and all(map(str.isdigit, self._names))):
             return False
-        if not (is_one_side or says_split or len(start) < SHORT or self._may_be_about(start)):
+        # The neighbours are looked at on every run and may be large, so most get only this glance.
+        words = set(_tokens(start))
+        has_sides = len(start) < SHORT or words & {*SPLIT_WORDS, "split", "subset", "partition"} - {"target"}
+        if not (is_one_side or says_split or has_sides):
             return None
-        text = _text(file, LARGEST)
-        columns = _columns(file)
-        cells = CELL_ENDS.split(text)
+        if len(start) < SHORT or any(key in words or words >= set(_tokens(name)) for key, name in self._names.items()):
+            text, columns = _text(file, LARGEST), _columns(file)
+            cells = CELL_ENDS.split(text)
+        else:
+            text, columns, cells = start, {}, []
         if len(_sides(list(columns))) > 1:  # a column for each split is read downwards
             cells = [cell for key, column in columns.items() for cell in (key, *column)]
         # Numbers are too common to count as classes, unless they stand alone on a line or in quotes.
@@ -188,16 +193,13 @@ class _Search:
             return False
         if verdict or len(named) > 1:
             return verdict or says_split or (is_one_side and len(named) < self._count)
-        images = {cell.strip() for cell in re.split(r"[\n\t,;/\\]| +\d+$", text, flags=re.M) if is_image(cell.strip())}
-        if is_one_side and images and any(entry.name in images for entry in walk(self._root)):
+        if is_one_side and not self._images.isdisjoint(map(str.strip, PATH_ENDS.split(text))):
             return True
         return (distance < Distance.FAR and self._numbers_classes(text, is_one_side)) or None
 
-    def _may_be_about(self, text: str) -> bool:
-        """A quick test, since the neighbours are looked at on every run and may be large."""
-        words = set(_tokens(text))
-        has_sides = words & {*SPLIT_WORDS, "split", "subset", "partition"} - {"target"}
-        return bool(has_sides) and any(key in words or words >= set(_tokens(name)) for key, name in self._names.items())
+    @functools.cached_property
+    def _images(self) -> set[str]:
+        return {entry.name for entry in walk(self._root) if is_image(entry.name)}
 
     def _runs(self, cells: Sequence[str], numbers: Collection[str]) -> list[tuple[set[str], set[str]]]:
         """The classes before the first key such as `train_ids` or TEST_BIRDS, then each such key's side and classes."""

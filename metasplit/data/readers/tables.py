@@ -61,13 +61,17 @@ def short(value: object) -> str:
     return text if len(text) <= 100 else f"{text[:48]}...{text[-48:]}"
 
 
-def read_lines(path: Path, delimiters: str = "\t;,") -> Iterator[Line]:
-    """Those that are not empty, cut at the first of the `delimiters` that all of them have, titles aside."""
+def read_lines(path: Path, delimiters: str = "\t;,") -> tuple[str, Iterator[Line]]:
+    """The first of the `delimiters` that all lines have, titles aside, and the lines that are not empty."""
     text = _read_text(path)
     lines = [line for line in re.sub('"[^"]*"', "q", text).splitlines() if line.strip()]
     starts = range(min(TITLE_ROWS, len(lines)))
     shared = (one for start in starts for one in delimiters if all(one in line for line in lines[start:]))
     delimiter = next(itertools.chain(shared, (one for line in lines for one in delimiters if one in line)), "\t")
+    return delimiter, _parsed(path, text, delimiter)
+
+
+def _parsed(path: Path, text: str, delimiter: str) -> Iterator[Line]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in ([cell.strip() for cell in row] for row in reader):
@@ -105,10 +109,10 @@ def _read_text(path: Path) -> str:
 
 
 def _text_records(path: Path, known: Collection[str]) -> list[Record]:
-    lines = list(read_lines(path))
+    lines = list(read_lines(path)[1])
     has_columns = any(is_picture(c) or split_named(c) for _, cells in lines if len(cells) > 1 for c in cells)
     if path.suffix.lower() not in (".csv", ".tsv") and not has_columns:
-        lines = list(read_lines(path, "\t"))  # a class's name may hold commas
+        lines = list(read_lines(path, "\t")[1])  # a class's name may hold commas
     for _, cells in lines:
         if len(cells) == 1 and (match := IMAGE_THEN_SPACE.fullmatch(cells[0])):
             cells[:] = match.groups()
@@ -142,6 +146,8 @@ def _header(path: Path, lines: list[Line], known: Collection[str]) -> tuple[list
     for at, (_, cells) in enumerate(above[:TITLE_ROWS]):
         splits, filled = set(map(split_named, cells)) - {None}, sum(map(bool, cells))
         is_named = filled > 1 and len(splits) != 1 and any(key_of(cell) in known for cell in cells)
+        if first is None and len(splits) < 3 and any(sum(map(bool, line.cells)) >= filled for line in lines[:at]):
+            continue  # what is above is no title, so this is a class that is called `label` or the like
         is_from_pandas = at == 0 and len(cells) == 2 and not cells[0]
         later = zip(*(line.cells for line in lines[at + 1 :]), strict=False)
         heads_splits = filled > 1 and not splits and any(all(map(split_named, column)) for column in later)

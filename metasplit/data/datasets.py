@@ -1,58 +1,33 @@
-"""`prepare` saves any data set of a program in a folder that serves as data.root, and `read_prepared` reads it.
-
-`examples.bin` has each example as it came: a picture as its file or as a PNG, and an array as an npy file. So the
-size, the split and the encoder can all be chosen later. `examples.json` has their labels and lengths.
-"""
+"""Saves any data set of a program in a folder that serves as data.root."""
 
 import bisect
-import functools
 import hashlib
 import io
-import itertools
 import math
 import os
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from metasplit.data.images import as_rgb, as_shown, open_picture
-from metasplit.data.readers.examples import floats_of, label_of, may_be_picture, picture_of
+from metasplit.data.readers.examples import floats_of, label_of, may_be_picture
 from metasplit.data.readers.places import split_named
+from metasplit.data.readers.prepared import EXAMPLES, INDEX, Index, Saved
 from metasplit.data.readers.tables import LABEL_KEYS, key_of, short
-from metasplit.data.rows import Example, Row, Source
-from metasplit.data.settings import DataSettings
 from metasplit.data.store import SPLITS, refuse_shared_classes
-from metasplit.data.unread_kinds import UnreadKind
 from metasplit.errors import MetasplitError
-from metasplit.files import json_bytes, read_versioned_json, unwritable, write_atomically
+from metasplit.files import json_bytes, unwritable, write_atomically
 from metasplit.paths import user_path
 from metasplit.progress_bars import progress_bar
 
-INDEX, EXAMPLES = "examples.json", "examples.bin"
 EXAMPLE_KEYS = ("image", "img", "pixelvalue", "feature", "embedding", "input", "x")
-AGAIN = "Delete its folder, and call metasplit.prepare again."
-
-
-class Saved(NamedTuple):
-    label: str
-    split: Annotated[str, Field(pattern="^(train|val|test)$")] | None
-    length: PositiveInt
-    crc: int
-
-
-class Index(BaseModel, defer_build=True):
-    format_version: int = 1
-    rows: list[Saved] = []
-    highest: float = 0
-    """Of all the values of arrays of floats. One dark picture alone would not show whether white is 1 or 255."""
 
 
 def prepare(dataset: Iterable[Any] | Mapping[str, Iterable[Any]], cache: str | Path = "data/cache") -> Path:
@@ -82,45 +57,6 @@ def prepare(dataset: Iterable[Any] | Mapping[str, Iterable[Any]], cache: str | P
             raise
         raise unwritable(parent, error) from error
     return folder
-
-
-def read_prepared(root: Path, settings: DataSettings) -> Source:
-    def example(row: int, start: int, index: Index) -> Example:
-        with (root / EXAMPLES).open("rb") as file:
-            file.seek(start)
-            content, where = file.read(index.rows[row].length), f"{root}, row {row},"
-        if zlib.crc32(content) != index.rows[row].crc:
-            raise MetasplitError(f"{root / EXAMPLES} is damaged. {AGAIN}")
-        if not content.startswith(np.lib.format.MAGIC_PREFIX):
-            picture = open_picture(io.BytesIO(content), where)
-            return (
-                floats_of(np.asarray(picture).transpose(2, 0, 1) / 255, where) if settings.name == "arrays" else picture
-            )
-        values = np.load(io.BytesIO(content))
-        if settings.name == "arrays":
-            return floats_of(values, where)
-        try:
-            if values.dtype.kind in "bf" and index.highest <= 1 and values.min() >= 0:
-                values = np.rint(values.astype(np.float32) * 255).astype(np.uint8)
-            is_bytes = values.dtype.kind in "iuf" and np.array_equal(values, np.clip(values, 0, 255).round())
-            return picture_of(values.astype(np.uint8) if is_bytes else values, where)
-        except UnreadKind as error:
-            raise MetasplitError(
-                f"{where} is no picture: {error}. Give `prepare` pictures that are not normalised, or set data=arrays."
-            ) from error
-
-    def rows() -> list[Row]:
-        try:
-            index = Index.model_validate(read_versioned_json(root / INDEX, 1, AGAIN))
-        except ValidationError as error:
-            raise MetasplitError(f"{root / INDEX} is damaged. {AGAIN}") from error
-        starts = list(itertools.accumulate((saved.length for saved in index.rows), initial=0))
-        return [
-            Row(f"row {row}", label, split, functools.partial(example, row, starts[row], index))
-            for row, (label, split, _, _) in enumerate(index.rows)
-        ]
-
-    return Source("metasplit.prepare", f"the classes of {root}", rows, [root / INDEX, root / EXAMPLES], is_packed=True)
 
 
 def _parts(dataset: Any) -> dict[str | None, Any]:
@@ -218,7 +154,7 @@ def _class_name(dataset: Any, at: int, label: str | int, where: str) -> str | No
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect(dataset.cumulative_sizes, at)
         return _class_name(dataset.datasets[part], at - [0, *dataset.cumulative_sizes][part], label, where)
-    names: Any = getattr(dataset, "wnids", None) or getattr(dataset, "classes", None)
+    names: Any = getattr(dataset, "wnids", getattr(dataset, "classes", None))
     if isinstance(features := getattr(dataset, "features", None), Mapping):
         keys = sorted(
             (key for key in features if key_of(key) in (*LABEL_KEYS, "y")), key=lambda k: key_of(k) != "label"

@@ -15,8 +15,8 @@ from metasplit.config.composition import compose
 from metasplit.data.open_episodes import open_episodes
 from metasplit.data.preparation import open_store
 from metasplit.data.settings import DataSettings
-from metasplit.schema import build
 from metasplit.runs.migration import completed
+from metasplit.schema import build
 
 REPOSITORY = Path(__file__).parent.parent
 SPLITS = ("train", "val", "test")

@@ -273,7 +273,7 @@ def test_data_label_column_settles_which_column_is_the_class():
 
 
 def test_a_class_that_is_called_like_a_column_is_no_header():
-    names = dict(zip(CLASSES, ["ant", "label", "set", "bee", "cat", "class", "dog", "eel", "file"], strict=True))
+    names = dict(zip(CLASSES, ["ant", "label", "set", "bee", "image", "class", "dog", "eel", "file"], strict=True))
     write_classes(ROOT, {names[name]: images for name, images in CLASSES.items()})
     three("root/{}.csv", lambda own: [f"{names[name]},animal" for name in own])
     assert held(store_of(ROOT)) == EXPECTED

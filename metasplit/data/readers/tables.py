@@ -142,7 +142,7 @@ def _text_records(path: Path, known: Collection[str]) -> list[Record]:
 def _header(path: Path, lines: list[Line], known: Collection[str]) -> tuple[list[str], list[Line]]:
     """The header's cells, if there is one, and the lines of data."""
     first = next((at for at, line in enumerate(lines) if any(map(is_picture, line.cells))), None)
-    above = lines[:first]
+    above, known = lines[:first], {*known} - {*FILE_KEYS} if first is None else known
     for at, (_, cells) in enumerate(above[:TITLE_ROWS]):
         splits, filled = set(map(split_named, cells)) - {None}, sum(map(bool, cells))
         is_named = filled > 1 and len(splits) != 1 and any(key_of(cell) in known for cell in cells)

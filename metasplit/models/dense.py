@@ -1,4 +1,4 @@
-"""The built-in models for arrays: `projection`, `mlp`, and a head alone."""
+"""The built-in models for arrays: `projection` and `mlp`."""
 
 import math
 from abc import abstractmethod
@@ -79,21 +79,3 @@ class Perceptron(Dense):
         for number, sizes in enumerate(pairwise(self._widths), start=1):
             layers |= {f"layer{number}": nn.Linear(*sizes), f"relu{number}": nn.ReLU()}
         return layers
-
-
-class HeadAlone(Model):
-    """The head of another model, on features that are given."""
-
-    uses_batch_statistics, is_frozen = False, True
-
-    def __init__(self, start: Weights) -> None:
-        self.head, self._start = tuple(start), start
-
-    def initial_weights(self, way: int, seed: int) -> Weights:
-        return self._start
-
-    def prepare(self, inputs: Tensor, precise: bool = False) -> Tensor:
-        return inputs
-
-    def features(self, weights: Weights, batch: Tensor, statistics_from: Tensor | None = None) -> Tensor:
-        return batch

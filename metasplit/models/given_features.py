@@ -33,6 +33,18 @@ class GivenFeatures(Model):
         return nn.Sequential(OrderedDict(head=linear_layer(*(weights[name] for name in self.head))))
 
 
+class HeadAlone(GivenFeatures):
+    """The same with only the head's weights, so that no task carries a copy of the backbone's."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.shared = ()
+
+    def initial_weights(self, way: int, seed: int) -> Weights:
+        weights = super().initial_weights(way, seed)
+        return {name: weights[name] for name in self.head}
+
+
 def linear_layer(matrix: Tensor, bias: Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(matrix.shape[1], len(matrix), bias is not None, device=torch.device("meta"))
     layer.weight = nn.Parameter(matrix.clone())

@@ -13,7 +13,8 @@ from metasplit.meta.rules import Envelope, Implicit
 from metasplit.meta.task import Outcome, Task
 from metasplit.models.backbone import Backbone
 from metasplit.models.base import Model, Weights
-from metasplit.models.dense import PROJECTION, HeadAlone, Projection
+from metasplit.models.dense import PROJECTION, Projection
+from metasplit.models.given_features import HeadAlone
 from metasplit.models.layout import Layout, resize_head
 from metasplit.models.objective import ModelObjective, Network
 from metasplit.models.projected_ridge import summed_gradient
@@ -81,8 +82,9 @@ class MetaModel:
         has_other_state = self.carried_size or (self._state_layout.size and algorithm.method.uses_inner_loop)
         if model.uses_batch_statistics or not (model.has_features and algorithm.keeps_backbone) or has_other_state:
             return None
-        head = HeadAlone({name: torch.zeros(self.layout.shapes[name]) for name in model.head})
-        return MetaModel(head, algorithm, self.way, self.device, self._dtype, True, self._network.transforms)
+        return MetaModel(
+            HeadAlone(model), algorithm, self.way, self.device, self._dtype, True, self._network.transforms
+        )
 
     @torch.no_grad()
     def features(self, parameters: Tensor, inputs: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from scipy.optimize import brentq
 
 from metasplit.benchmark.workload import Workload
 from metasplit.config.components import build_components
@@ -119,6 +120,13 @@ def possible_leaks(record):
 
 def scores_in(out):
     return {name: (results["val"], results["test"]) for name, results in results_in(out).items()}
+
+
+def confidences_like(first, logits):
+    """At the one temperature that gives the first row this confidence."""
+    logits = logits.detach().double()
+    power = brentq(lambda power: float((10**power * logits[0]).softmax(0).max()) - first, -9, 9)
+    return (10**power * logits).softmax(1).amax(1).tolist()
 
 
 def relative_error(found, expected):

@@ -40,7 +40,7 @@ class Network(nn.Module):
         super().__init__()
         self.module, self.last = module, last
         self._head = next((name for name, layer in module.named_modules() if layer is head), None)
-        self.runs_singly = any(isinstance(layer, BesideSupport) for layer in module.modules())
+        self._runs_singly = any(isinstance(layer, BesideSupport) for layer in module.modules())
         self.eval()
 
     def plain(self) -> nn.Module:
@@ -56,7 +56,7 @@ class Network(nn.Module):
             lambda _, given, named: seen.extend([*given, *named.values()]), with_kwargs=True
         ):
             outputs = self._outputs(inputs)
-        return (torch.cat([one[-1:] for one in seen]) if self.runs_singly else seen[0]).flatten(1), outputs
+        return (torch.cat([one[-1:] for one in seen]) if self._runs_singly else seen[0]).flatten(1), outputs
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         return self.module(inputs) if self.last is None else self.last(self.module(inputs))

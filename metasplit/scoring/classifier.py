@@ -33,7 +33,7 @@ from metasplit.runs.export import without_paths
 from metasplit.runs.folder import RunFolder
 from metasplit.runtime.hardware import resolve_device
 from metasplit.schema import build, flatten, merge
-from metasplit.scoring.adaptation import Adapter, Network, open_classifying_run, restored_network, run_network
+from metasplit.scoring.adaptation import Adapter, open_classifying_run, restored_network, run_network
 from metasplit.scoring.calibration import Calibrated, HeldOut, calibrate, cross_validate
 from metasplit.scoring.discriminant import Discriminant
 from metasplit.scoring.examples import distinct_examples, example_files, in_batches, query_files
@@ -186,19 +186,12 @@ class Classifier:
         whole = copy.deepcopy(_Whole(self._reader.module(), self._network, self._calibrated))
         for value in whole.cpu().parameters():
             value.data = value.data.contiguous()  # as the archive wants them
-        count = 1 if isinstance(self._network, Network) and self._network.runs_singly else 2
-        sides = {axis: torch.export.Dim.AUTO for axis in (0, 2, 3)}
-        try:
-            program = torch.export.export(
-                whole.requires_grad_(False),
-                (torch.zeros(count, 3, 37, 53, dtype=torch.uint8),),
-                dynamic_shapes=(sides,),
-                strict=False,
-            )
-        except Exception as error:  # tracing raises many kinds, and so may a user's model
-            raise MetasplitError(
-                f"torch.export cannot trace this model: {first_line(error)} Save the classifier instead."
-            ) from error
+        program = _traced(whole.requires_grad_(False), 2)
+        (pictures,) = (node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
+        count = pictures.meta["val"].shape[0]
+        if isinstance(count, int) or count.node.expr.is_number:  # as after `len(x)` in a user's model
+            logger.warning("This model fixes the size of its batch, so the export takes one picture at a time.")
+            program = _traced(whole, 1)
         for node in program.graph.nodes:  # they hold the paths of this machine
             node.meta.pop("stack_trace", None)
         torch.export.save(program, content := io.BytesIO(), extra_files={"classes.json": json.dumps(self.classes)})
@@ -228,6 +221,16 @@ class _Whole(nn.Module):
             *self.network(self.reader(pictures).to(self.calibrated.examples.dtype))
         )
         return probabilities.float(), familiar
+
+
+def _traced(module: nn.Module, count: int) -> "torch.export.ExportedProgram":
+    pictures, free = torch.zeros(count, 3, 37, 53, dtype=torch.uint8), dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
+    try:
+        return torch.export.export(module, (pictures,), dynamic_shapes=(free,), strict=False)
+    except Exception as error:  # tracing raises many kinds, and so may a user's model
+        raise MetasplitError(
+            f"torch.export cannot trace this model: {first_line(error)} Save the classifier instead."
+        ) from error
 
 
 def fit_classifier(support: Path, run: RunFolder | None, overrides: Mapping[str, Any]) -> Classifier:
@@ -304,7 +307,7 @@ def _settings(values: Mapping[str, Any], overrides: Mapping[str, Any], keys: tup
         raise MetasplitError(f"{case} there is no setting {unknown[0]}. You can set {', '.join(keys)}.")
     if "encoder.name" in changes and changes["encoder.name"] in (None, "none"):
         raise MetasplitError(f"{case} an encoder is needed. Drop encoder=, or give a run.")
-    return build(Settings, merge(values, changes), stored="seed" in values)
+    return build(Settings, merge(values, changes), stored=keys != KEYS_WITHOUT_A_RUN)
 
 
 def _require_pictures(run: RunFolder, settings: Settings) -> None:

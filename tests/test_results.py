@@ -27,6 +27,11 @@ DATA = {MINI: "miniImageNet", TIERED: "tieredImageNet", "cifar-fs": "CIFAR-FS"}
 WHOLE, IMPLICIT, SPLIT = METHODS = "train-train", "train-train-implicit", "train-val"
 MODES = {"transductive": TRANSDUCTIVE, "inductive": "test"}
 PREPRINT = {"protonet": {1: "55.5", 5: "72.0"}, "r2d2": {1: "60.0", 5: "76.1"}}  # Bertinetto et al. 2018, on CIFAR-FS
+FROZEN = {
+    "cifar-fs": ("CIFAR-FS", "cifar-fs"),
+    "grocery": ("Grocery Store", "folder"),
+    "clinc150": ("CLINC150", "arrays"),
+}
 FIGURE = re.compile(r"(?<![\w.])(?:\+|([−-]))?(\d+\.\d+)(?: ± (\d+\.\d+))?")
 
 
@@ -172,7 +177,19 @@ def baselines():
     return table(["method", "shots", *MODES, "published"], lines)
 
 
-TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, fast, baselines
+def frozen_features():
+    lines = []
+    for (folder, (name, data)), shot in itertools.product(FROZEN.items(), (1, 5)):
+        frozen, *trained = (find(f"frozen-features/{folder}", data, one, shot=shot) for one in ("baseline", *METHODS))
+        test = frozen.chosen.runs[0].results["test"]  # which no seed changes
+        gains, split = (difference(row, frozen) for row in trained), difference(trained[2], trained[0])
+        cells = [name, shot, f"{100 * test['accuracy']:.2f} ± {100 * test['ci95']:.2f}", *gains, split]
+        assert all(cell.endswith(" (10)") for cell in cells[3:])
+        lines.append([str(cell).removesuffix(" (10)") for cell in cells])
+    return table(["data", "shots", "frozen", *(f"gain of `{one}`" for one in METHODS), f"split less `{WHOLE}`"], lines)
+
+
+TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, frozen_features, fast, baselines
 
 
 @functools.cache

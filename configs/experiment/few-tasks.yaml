@@ -1,5 +1,5 @@
 # @package _global_
-# The matched arms over the number of distinct training tasks; the theory predicts the largest gap when they are few.
+# The three matched methods over the number of distinct training tasks; the theory predicts the largest gap when they are few.
 defaults:
   - override /data: mini-imagenet
   - override /recipe: short

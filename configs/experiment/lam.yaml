@@ -1,5 +1,5 @@
 # @package _global_
-# The matched arms over λ, from a tenth of its default to ten times. The inner and solver steps follow it.
+# The three matched methods over λ, from a tenth of its default to ten times. The inner and solver steps follow it.
 defaults:
   - override /data: mini-imagenet
   - override /recipe: short

@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms with every other setting equal, on the short budget.
+# The three methods with every other setting equal, on the short budget.
 # train-train-implicit against train-val isolates the split, and against train-train the gradient rule.
 defaults:
   - override /data: mini-imagenet

@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms with the exact head over the number of distinct training tasks. Bai et al. predict the largest gap
+# The three methods with the exact head over the number of distinct training tasks. Bai et al. predict the largest gap
 # when they are few.
 defaults:
   - ridge

@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms with the exact head over λ, on validation only. With outer.lr=0.002,0.005 it is a grid to tune them on.
+# The three methods with the exact head over λ, on validation only. With outer.lr=0.002,0.005 it is a grid to tune them on.
 defaults:
   - ridge
 

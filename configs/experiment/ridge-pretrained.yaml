@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms with the exact head, with and without pre-training. Their λ and rate were tuned without it.
+# The three methods with the exact head, with and without pre-training. Their λ and rate were tuned without it.
 defaults:
   - ridge
 

@@ -1,5 +1,5 @@
 # @package _global_
-# The three arms with the exact head, at 1 and 5 shots, each with its own tuned λ and rate. All settings are ours.
+# The three methods with the exact head, at 1 and 5 shots, each with its own tuned λ and rate. All settings are ours.
 defaults:
   - override /data: cifar-fs
   - override /recipe: short

@@ -1,5 +1,5 @@
 # @package _global_
-# experiment=matched on the default budget. experiment=search finds other settings for each arm.
+# experiment=matched on the default budget. experiment=search finds other settings for each method.
 defaults:
   - override /data: mini-imagenet
 

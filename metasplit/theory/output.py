@@ -13,7 +13,7 @@ from metasplit.files import csv_text
 from metasplit.outputs import write_output
 from metasplit.theory.panels import Panel, WinnerMap
 
-ARMS = {"train-train": "train-train (method=train-train-implicit)"}  # method=train-train is the envelope
+LEGEND = {"train-train": "train-train (method=train-train-implicit)"}  # method=train-train is the envelope
 MARKERS = "os^Dvx+"
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#AA4499", "#000000", "#B07A00", "#666666")
 DASHES = ((), (5, 2), (1, 1.5), (6, 2, 1, 2), (10, 3), (4, 1.5, 1, 1.5, 1, 1.5), (2.5, 4))
@@ -49,7 +49,7 @@ def _draw_curves(axes: Axes, panel: Panel) -> tuple[list[Line2D], str]:
         if curve.mean is not None:
             # Hollow markers stay visible where two series coincide.
             axes.errorbar(panel.x, curve.mean, curve.interval, fmt=MARKERS[index], color=colour, mfc="none", lw=0.8)
-        handle = Line2D([], [], color=colour, mfc="none", linewidth=1.2, label=ARMS.get(curve.label, curve.label))
+        handle = Line2D([], [], color=colour, mfc="none", linewidth=1.2, label=LEGEND.get(curve.label, curve.label))
         handle.set_linestyle("none" if curve.theory is None else line)
         handle.set_marker("none" if curve.mean is None else MARKERS[index])
         handles.append(handle)

@@ -73,13 +73,13 @@ def winner_map(rng: np.random.Generator, d: int = 20, n: int = 20, lam: float = 
     from_tasks, from_noise, from_bend = np.moveaxis(terms, -1, 0)[..., None, None]
     losses = from_tasks + from_noise * noise**2 + from_bend * misspecification[:, None] ** 2
     # Leave-one-out, the last method, is too dear for most networks, so the map is also drawn without it.
-    for name, rivals in (("winner-map", slice(-1)), ("winner-map-leave-one-out", slice(None))):
+    for name, compared in (("winner-map", slice(-1)), ("winner-map-leave-one-out", slice(None))):
         yield WinnerMap(
             name=name,
             title="Which method wins as the linear model fails",
             setting=f"d = {d}, n = {n}, T = {tasks}, λ = {lam:g} for every method, {pools} pools",
-            labels=list(methods)[rivals],
+            labels=list(methods)[compared],
             noise=noise,
             misspecification=misspecification,
-            losses=losses[:, rivals],
+            losses=losses[:, compared],
         )

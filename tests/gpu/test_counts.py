@@ -22,7 +22,7 @@ def test_a_gradient_of_thirty_images_is_at_most_40_launches_and_130_mb():
 
 def test_nothing_but_those_launches_touches_the_data():
     objective, weights = counts.objective_of(SHAPE, 30)
-    counts.launches_of(lambda: objective.prepared)
+    counts.launches_of(lambda: objective.backbone.prepared)
     with Operations() as operations:
         counts.launches_of(lambda: objective.loss_and_gradient(weights))
     assert set(operations.largest) <= {"empty", "new_empty", "empty_like", "slice", "select", "unbind"}

@@ -61,7 +61,7 @@ def _leave_one_out_panel(
     side: str, rng: np.random.Generator, sizes: np.ndarray, n: int, lam: float, tasks: int, pools: int, full: bool
 ) -> Panel:
     def methods_at(d: int) -> sweeps.Methods:
-        # At n = 200 the paper shows only 1/199. The reverse is the stronger of the two, so its claim is checked on both.
+        # At n = 200 the paper shows only 1/199. The reverse is stronger, so its claim is checked on both.
         return {**_train_train(d, n, lam), **_both_directions(n, n, lam)}
 
     smaller = "" if full else " (smaller than the paper's grid: use full=true)"

@@ -79,7 +79,7 @@ def _draw_lines(axes: Axes, grid: Grid, styles: list[dict[str, Any]]) -> list[An
             handles += axes.plot(x, means, color=style["color"])
             axes.fill_between(x, means - spreads, means + spreads, **shade)
         else:
-            if grid.is_difference:  # intervals at one budget would hide each other
+            if grid.is_difference and grid.is_log:  # intervals at one budget would hide each other
                 x = [at * _sideways(grid, row, at) for at in x]
             handles.append(axes.errorbar(x, means, spreads, capsize=2, elinewidth=0.8, markersize=4, **style))
             _mark_single_seeds(axes, grid, x, means, cells, style)

@@ -9,8 +9,10 @@ from typing import Any
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
+from metasplit.models.encoders import LOCAL
 from metasplit.models.settings import ModelSettings
 from metasplit.models.timm_models import pretrained_crop, pretrained_size
+from metasplit.paths import user_path
 from metasplit.schema import build, flatten, merge
 
 AUTO = "auto"
@@ -30,6 +32,9 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     The `DERIVED` and `data.augment` may be `auto`, `steps` may be `up-to-N`, and `data.size` `pretrained-or-N`.
     """
     flat = flatten(values)
+    if str(name := flat.get("model.args.model_name")).startswith(LOCAL):  # so that the run opens from any folder
+        folder = user_path("model.args.model_name", str(name).removeprefix(LOCAL)).resolve()
+        values = merge(values, {"model.args.model_name": f"{LOCAL}{folder}"})
     if size := re.fullmatch(r"pretrained-or-([0-9]{1,15})", str(flat.get("data.size"))):
         own_size = pretrained_size(model := build(ModelSettings, values["model"]))
         values = merge(values, {"data.size": own_size or int(size[1])})

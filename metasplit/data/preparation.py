@@ -125,8 +125,7 @@ def _items(rows: Sequence[Row], settings: DataSettings, encoder: Encoder | None)
     if encoder is None:
         yield from loaded(rows, item)
     else:
-        root = None if settings.is_generated else str(find_root(settings))
-        memory = user_path("data.cache", settings.cache) / "encoded" / f"{_digest(repr((root, encoder.key)))}.sqlite"
+        memory = user_path("data.cache", settings.cache) / "encoded" / f"{_digest(encoder.key)}.sqlite"
         yield from encoded(rows, encoder, memory)
 
 

@@ -43,6 +43,12 @@ class SampledEpisodes(GivenEpisodes):
         self._shape = FEW if self._outputs else Shape(2, 2)
         if self._digest(1) != self._digest(1):
             raise MetasplitError("`episodes` gives two different tasks for one seed. Draw all its chance from `rng`.")
+        drawn = (self._sampled("train", episode_generator("train", 0, index), Shape(1, 8))[1] for index in range(8))
+        if self._outputs and all((one == one[0].round()).all() for one in drawn):
+            raise MetasplitError(
+                "`episodes` gives floats, which make a regression, but each task has one whole number for all its "
+                "targets. Give class labels as integers."
+            )
         self.fingerprint = hashlib.sha256(source.encode() + self._digest(FINGERPRINTED)).hexdigest()[:16]
 
     def data_settings(self) -> DataSettings:

@@ -61,6 +61,8 @@ class Method:
         w0 = w0.detach().requires_grad_()
         state = {name: value.detach().requires_grad_() for name, value in task.state.items()}
         weights = self.adapt(replace(task, state=state), w0)
+        if not weights.requires_grad:  # as with a solved head on a frozen backbone
+            weights = weights + 0 * w0
         _, slope = task.outer.loss_and_gradient(weights)
         gradient, *rest = torch.autograd.grad(weights, [w0, *state.values()], slope, materialize_grads=True)
         return Outcome(gradient, weights.detach(), state_gradients=dict(zip(state, rest, strict=True)))

@@ -70,6 +70,10 @@ class MetaModel:
                 "Use method.adapt=all and no model.shared."
             )
 
+    @property
+    def learns_nothing(self) -> bool:
+        return self.model.is_frozen and not (self._learns_head or self._state_layout.size or self.carried_size)
+
     def with_model(self, model: Model) -> "MetaModel":
         """For a stand-in that has the same weights."""
         other = copy.copy(self)

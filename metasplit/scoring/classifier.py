@@ -133,6 +133,7 @@ class Classifier:
         ]
         if estimate.unscored:
             lines.append(f"It leaves out the classes that have only one example: {_some_of(estimate.unscored)}")
+            lines.append("These are harder, so the true accuracy is lower, and their `familiar` is left empty.")
         if confusions := estimate.confusions[:NAMED]:
             lines += ["Confused most:", *(f"  {one} and {other} ({count}×)" for one, other, count in confusions)]
         return "\n".join(lines)
@@ -157,14 +158,17 @@ class Classifier:
             except MetasplitError as error:
                 return file, str(error)
 
+        alone = set(self._estimate.unscored)
         for batch in in_batches(read, files, self._reader.batch, "labelling"):
             unread |= {file: cause for file, cause in batch if isinstance(cause, str)}
             if sound := {file: pixels for file, pixels in batch if not isinstance(pixels, str)}:
                 inputs = self._reader.inputs(list(sound.values()))
                 probabilities, familiar = self._calibrated(*_outputs(self._network, inputs))
                 confidences, best = (one.tolist() for one in probabilities.max(1))
-                marks = [None] * len(sound) if self.accuracy is None else familiar.tolist()
-                yield from map(Prediction, sound, (self.classes[index] for index in best), confidences, marks)
+                labels = [self.classes[index] for index in best]
+                # A class of one example has none held out, which would show how far its pictures lie apart.
+                marks = [None if one in alone else mark for one, mark in zip(labels, familiar.tolist(), strict=True)]
+                yield from map(Prediction, sound, labels, confidences, marks)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """For `load_classifier`. An encoder's weights stay outside, and are recognised by their fingerprint."""

@@ -104,7 +104,10 @@ def _checked(settings: Settings, episodes: EpisodeSource | None) -> tuple[Compon
     if settings.most_epochs:
         settings = within_most_epochs(settings, episodes)
     components = build_components(settings, hardware)
-    components.meta_model(settings.train_shape[0])  # refuses a method that does not suit the model
+    meta_model = components.meta_model(settings.train_shape[0])  # refuses a method that does not suit the model
+    if meta_model.learns_nothing and settings.steps and settings.extend is None:
+        logger.info("The backbone is frozen and the head is not learned, so the run only scores the model as it is.")
+        components = replace(components, settings=replace(settings, steps=0))
     algorithm = replace(components.algorithm, unused=components.algorithm.unused | unread_settings(components))
     return replace(components, algorithm=algorithm), episodes, start
 

@@ -86,6 +86,12 @@ def stray(text):
         ({"header": "a,b,c,label,split", "row": "{0},{1},{2},{label},{split}", "change": stray}, "'0' is in both"),
         ({"row": "{0},{1},{2},ant{label}", "change": lambda text: text + "1,2,3,Ant0.\n"}, "Spell them alike"),
         ({"header": "a;b;label", "row": "1.{at:03};7;{label}"}, r"t\.csv, line 2.*decimals or thousands"),
+        ({"header": "1,,3,k0", "row": "{0},{1},{2},k{label}"}, "line 1, has no value in column 2"),
+        ({"header": ",,,k0", "row": "{0},{1},{2},k{label}"}, "line 1, has a class but no numbers"),
+        ({"header": "?,?,?,k0", "row": "{0},{1},{2},k{label}"}, "line 1, has a class but no numbers"),
+        ({"header": "400,410,420,variety", "row": "{0},{1},{2},k{label}"}, "could be a header"),
+        ({"header": "CO,NO,O3,label"}, "'NO'.*holds measurements"),
+        ({"header": "a,b,target,label"}, "'target'.*holds measurements"),
         ({"header": "a,b,c,d"}, r"data\.label_column"),
         ({"row": "{0},{1},{2},{label}.5"}, r"t\.csv, line 2, has the label 0\.5"),
         ({"change": lambda text: text + "1,nan,3,4\n"}, r"t\.csv, line 38, has 'nan' in the column 'b'"),
@@ -104,6 +110,14 @@ def test_a_table_that_would_mislead_is_refused(form, message):
 def test_a_column_that_tells_the_class_can_be_kept():
     path = table("a,b,c,code,label", "{0},{1},{2},7{label},k{label}")
     assert opened(path, ignore_columns=()).examples.shape == (36, 4)
+
+
+def test_features_come_before_any_other_entry_and_two_others_are_ambiguous():
+    np.savez("all.npz", features=FEATURES, labels=LABELS, images=np.ones((36, 2)), data=np.arange(36))
+    assert_has_the_numbers(opened("all.npz"))
+    np.savez("two.npz", x=FEATURES, labels=LABELS, data=np.arange(36))
+    with pytest.raises(MetasplitError, match="both `data` and `x`"):
+        opened("two.npz")
 
 
 def changed(values, row, value):

@@ -33,3 +33,12 @@ def test_it_is_written_once_and_a_run_resumes_from_it(tiny, monkeypatch):
     assert run.results["resumed_from_step"] == 3 and torch.equal(weights_of(run), weights_of(whole))
     assert not fixed.exists()
     assert all("1.weight" in torch.load(run.path / name, weights_only=True)["fixed"] for name in ("best.pt", "last.pt"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps"), [({}, 0), ({"method": "protonet", "outer.learn_head": True}, 4)], ids=str
+)
+def test_a_wholly_frozen_model_is_scored_with_any_method(tiny, changes, steps):
+    model = {"model._target_": f"{__name__}.mostly_frozen", "model.head": "3", "model.adapt": []}
+    results = metasplit.train(**tiny | model | changes).results
+    assert (results["steps"], results["best_step"]) == (steps, 0)

@@ -67,6 +67,7 @@ def test_other_tasks_make_another_run():
         (lambda split, rng, way, count: (np.ones((3, 2)), np.ones(3)), "way × count"),
         (lambda split, rng, way, count: (np.full(count, np.nan), np.ones(count)), "not finite"),
         (lambda split, rng, way, count: (np.ones(way * count), np.zeros(way * count, int)), "1 classes"),
+        (lambda split, rng, way, count: (rng.random(way * count), np.arange(way).repeat(count) * 1.0), "as integers"),
         (lambda split, rng, way, count: (np.random.default_rng().random(count), np.ones(count)), "two different tasks"),
         (lambda split, rng, way, count: (np.ones((count, len(split))), np.ones(count)), "unlike its first task"),
     ],

@@ -105,7 +105,7 @@ def array_source(
             with lock:
                 if path not in held:
                     held.clear()
-                    held[path] = _examples(_as_mapping(opened(path), "images", is_pair=not apart))
+                    held[path] = _examples(_as_mapping(opened(path), "images", is_pair=not apart), are_floats)
                 get, total = held[path]
             if total != count:
                 raise ValueError(f"its {total} examples and their {count} labels do not match one to one")
@@ -168,9 +168,14 @@ def _groups(content: Mapping[Any, Any]) -> Mapping[Any, Any] | None:
     return {name: _sequence(examples) for name, examples in content.items()}
 
 
-def _examples(content: Mapping[Any, Any]) -> tuple[Callable[[int], Any], int]:
+def _examples(content: Mapping[Any, Any], are_floats: bool) -> tuple[Callable[[int], Any], int]:
     if (groups := _groups(content)) is None:
-        examples = _sequence(next(content[key] for key in EXAMPLE_KEYS if key in content))
+        key, *others = (
+            ["features"] if are_floats and "features" in content else [k for k in EXAMPLE_KEYS if k in content]
+        )
+        if are_floats and others:
+            raise UnreadKind(f"both `{key}` and `{others[0]}` could be its examples, so name one `features`")
+        examples = _sequence(content[key])
         return examples.__getitem__, len(examples)
     every = [example for examples in groups.values() for example in examples]
     return every.__getitem__, len(every)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def table_source(files: Mapping[Any, Path], settings: DataSettings) -> Source:
 def _read(path: Path, split: str | None, settings: DataSettings) -> Table:
     delimiter, lines = read_lines(path)
     declared = [key_of(settings.label_column)] if settings.label_column else []
-    header, top = _header(path, list(itertools.islice(lines, TITLE_ROWS + 2)), declared)
+    opening = list(itertools.islice(lines, TITLE_ROWS + 2))
+    header, top = _header(path, opening, declared)
     names = header or [str(at + 1) for at in range(len(top[0].cells))]
     keys, ignored = list(map(key_of, names)), {key_of(name) for name in settings.ignore_columns or ()}
     for key in (key for key in (*declared, *ignored) if key not in keys):
@@ -86,13 +88,17 @@ def _read(path: Path, split: str | None, settings: DataSettings) -> Table:
                 f"{path} does not say which column is the class. Head it `label`, or set data.label_column to its "
                 "name or, if there is no header, its number from 1."
             )
-    if named := [names[at] for at in ids if keys[at] and not keys[at].startswith("unnamed")]:
-        remark("Took %s of %s to identify the rows, and not for a feature.", short(named), path)
-    used = [at for at in kept if at not in (*labels, *ids, *splits) and (header or top[0].cells[at])]
+    blank = [at for at in kept if not (header or top[0].cells[at])]  # as after a separator that ends each line
+    used = [at for at in kept if at not in (*labels, *ids, *splits, *blank)]
     if not used:
         raise MetasplitError(f"{path} has no columns of numbers. For a table of pictures, set data=folder.")
     numbers = _Numbers(path, [names[at] for at in used])
-    last, features, numbered, texts = max(*used, *labels), [], [], {at: list[str]() for at in (*labels, *splits)}
+    last, features, numbered, texts = (
+        max(*used, *labels),
+        [],
+        [],
+        {at: list[str]() for at in (*labels, *splits, *ids, *blank)},
+    )
     for number, cells in itertools.chain(top, lines):
         if len(cells) <= last or any(cells[len(names) :]):
             raise MetasplitError(
@@ -106,12 +112,44 @@ def _read(path: Path, split: str | None, settings: DataSettings) -> Table:
     numbers.refuse_ambiguous(delimiter)
     by_key = {keys[at] + " again" * (keys[at] in keys[:at]): texts[at] for at in labels}
     label = label_key(path, by_key, declared) or keys[labels[0]]
+    for at in (at for at in blank if any(texts[at])):
+        raise MetasplitError(
+            f"{path}, line {top[0].number}, has no value in column {at + 1}. Complete or delete the row."
+        )
+    label_at = next(at for at in labels if texts[at] is by_key[label])
+    _check_first_rows(path, opening[: opening.index(top[0])], top[0], bool(header), label_at, by_key[label])
+    _check_unused(path, {names[at]: texts[at] for at in (*labels, *ids) if at != label_at})
     words = texts[splits[0]] if splits and not split else [split] * len(numbered)
     for number, word in (each for each in zip(numbered, words, strict=True) if each[1] is not None):
         if not split_named(word or ""):
             raise MetasplitError(f"{path}, line {number}, names the split {short(word)}. Write train, val or test.")
     own = [word and split_named(word) for word in words]
     return Table(path, [names[at] for at in used], np.stack(features), numbered, by_key[label], own)
+
+
+def _check_first_rows(path: Path, above: list[Line], first: Line, has_header: bool, at: int, labels: list[str]) -> None:
+    """Data without numbers looks like a title or a header, and a header of numbers looks like data."""
+    counts = Counter(labels)
+    for number, cells in above:
+        if (cell := "".join(cells[at : at + 1])) in counts and not _is_number(cell) and key_of(cell) not in LABEL_KEYS:
+            raise MetasplitError(f"{path}, line {number}, has a class but no numbers. Complete or delete the row.")
+    if not has_header and counts[labels[0]] == 1 and sum(count == 1 for count in counts.values()) == 1:
+        raise MetasplitError(
+            f"{path}, line {first.number}, could be a header, since no other row has the class {short(labels[0])}. If "
+            "it is one, give that name as data.label_column. If not, delete the row."
+        )
+
+
+def _check_unused(path: Path, columns: Mapping[str, list[str]]) -> None:
+    """Of the columns that their names alone keep out of the features."""
+    for name, cells in columns.items():
+        if all(map(_is_number, cells)) and not all(float(_plain(cell)).is_integer() for cell in cells):
+            raise MetasplitError(
+                f"The column {short(name)} of {path} is named like an identifier or a label, but holds measurements. "
+                f"If it is a feature, rename it. {IGNORE}."
+            )
+    if named := [name for name in columns if key_of(name) and not key_of(name).startswith("unnamed")]:
+        remark("Took %s of %s to identify the rows or their classes, and not for a feature.", short(named), path)
 
 
 def _header(path: Path, top: list[Line], declared: Sequence[str]) -> tuple[list[str], list[Line]]:

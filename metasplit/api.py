@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from metasplit.config.composition import compose, nested, sweep
+from metasplit.config.composition import compose, sweep
 from metasplit.config.defining_source import source_digest
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import GivenEpisodes
@@ -16,7 +16,7 @@ from metasplit.data.sampled_episodes import Episodes, SampledEpisodes
 from metasplit.errors import MetasplitError
 from metasplit.paths import user_path
 from metasplit.runs.folder import RunFolder
-from metasplit.schema import merge
+from metasplit.schema import flatten
 from metasplit.scoring.adapted_module import adapted_module
 from metasplit.scoring.classifier import Classifier, fit_classifier
 from metasplit.scoring.examples import query_files
@@ -60,7 +60,7 @@ def train(*, episodes: Episodes | GivenEpisodes | None = None, **settings: Any) 
     source = _source_of(episodes)
     if settings.get("extend") is not None:
         return _train(extended_settings(settings), source)
-    settings = merge(nested(source.defaults()), nested(settings)) if source else settings
+    settings = source.defaults() | flatten(settings) if source else settings
     if (runs := sweep(settings)) is None:
         return _train(compose(settings), source)
     return [_train(one, source) for one in list(map(compose, runs))]

@@ -20,7 +20,7 @@ import metasplit
 from metasplit.config.settings import Settings
 from metasplit.runs.progress import Validation
 from metasplit.schema import keys
-from tests.helpers import FREE, contents, save
+from tests.helpers import FREE, contents, save, write_split_folders
 
 FIRST, SECOND = (Path(__file__).parent / "stored" / name for name in ("format1", "second"))
 SETTINGS = FREE | json.loads((FIRST / "settings.json").read_text())
@@ -94,3 +94,17 @@ def test_a_released_pretraining_is_found(second, caplog):
         again = metasplit.train(**settings | HERE | {"out": ".", "eval.test_queries": 1})
     assert "Taking the pre-trained weights" in caplog.text
     assert again.results["test"] == pytest.approx(metasplit.load_run("finished/baseline").results["test"], abs=1e-9)
+
+
+def test_a_released_run_that_scored_copies_keeps_them(tiny, pictures):
+    doubled = pictures | {"test": {name: images.repeat(2, 0) for name, images in pictures["test"].items()}}
+    data = {"data": "cifar-fs", "data.root": write_split_folders(Path("root"), doubled), "data.legacy": True}
+    run = metasplit.train(**tiny | FREE | data)
+    for name in ("best.pt", "last.pt"):  # into the form of that release
+        stored = torch.load(run.path / name, weights_only=True)
+        del stored["settings"]["data"]["legacy"]
+        torch.save(stored, run.path / name)
+    earlier = {key: value for key, value in run.results.items() if key not in ("left_out_classes", "possible_leaks")}
+    (run.path / "results.json").write_text(json.dumps(earlier))
+    assert metasplit.evaluate(run)["test"] == run.results["test"]
+    assert metasplit.train(extend=run, steps=5).results["possible_leaks"]

@@ -12,6 +12,7 @@ from metasplit.config.behaviour import comparable_identities, stored_probes
 from metasplit.errors import MetasplitError
 from metasplit.runs.checkpoint import FROM_THE_LAST
 from metasplit.runs.folder import RunFolder, folders_under
+from metasplit.runs.leaks import Leak
 
 Keys = dict[str, Any]
 
@@ -158,7 +159,8 @@ def _evaluations(folder: RunFolder, results: Keys, problems: list[str]) -> Itera
             record = folder.read(path)
             split = next(split for split in ("val", "test", "all") if split in record)
             if "unfinished_at" not in record["protocol"] and record["best_step"] == results["best_step"]:
-                leaks = results["possible_leaks"] + record["possible_leaks"]
+                # Copies belong to the episodes, and not to the weights.
+                leaks = [one for one in results["possible_leaks"] if one != Leak.COPIES] + record["possible_leaks"]
                 for name in _score_names(record, split):
                     episodes = record["per_episode" + name.removeprefix(split)]
                     yield _scoring(record, name, results), _score(record[name], episodes, leaks), record

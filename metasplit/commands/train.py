@@ -143,10 +143,7 @@ def _train(settings: Settings) -> float:
     if results["data_details"].get("standard") is False:
         lines.append(f"This is not the standard {results['data']}: its classes, images or image size differ.")
     if _is_from_scratch(settings) and 0 < results["tasks"] <= SHORT_TASKS:
-        remedy = (
-            "Add steps, or use recipe=fast" if settings.most_epochs else "For real figures, use recipe=paper or fast"
-        )
-        lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. {remedy}.")
+        lines.append(f"This run is short: {results['tasks']:,} tasks from scratch. Add steps, or use recipe=fast.")
     if kept_the_start(results):
         lines.append(KEPT_THE_START)
     way = f"{settings.eval.val_way}-way, " if settings.eval.val_way else ""

@@ -60,10 +60,7 @@ def sweep(overrides: Mapping[str, Any]) -> list[dict[str, Any]] | None:
         lists = {
             one.key_or_group: list(one.sweep_iterator()) if one.is_sweep_override() else [one.value()] for one in parsed
         }
-    runs = [
-        merge(nested(dict(zip(lists, values, strict=True))), nested(overrides))
-        for values in itertools.product(*lists.values())
-    ]
+    runs = [dict(zip(lists, values, strict=True)) | flatten(overrides) for values in itertools.product(*lists.values())]
     return runs if swept else None
 
 
@@ -102,7 +99,7 @@ def departures(settings: Settings, choices: Mapping[str, str]) -> dict[str, Any]
 def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords as nested mappings, in which `data="folder"` is `data.name` and `method=ProtoNet` is its path."""
     changes: dict[str, Any] = {}
-    for key, value in overrides.items():
+    for key, value in sorted(overrides.items(), key=lambda item: item[0] not in GROUPS):  # so that `method.name` wins
         if key == "method" and not isinstance(value, str | Mapping | None):
             value = {"rule": _path_of(value), "name": own_name(value.__name__.lower())}
         is_name = key in GROUPS and (isinstance(value, str) or (key, value) == ("encoder", None))
@@ -163,9 +160,15 @@ def _divided(overrides: Mapping[str, Any]) -> tuple[tuple[str, ...], dict[str, A
         if "rule" in section and "name" not in section:
             raise MetasplitError("A method with a rule of its own needs a method.name, under which it is recorded.")
         is_own = group == "encoder" or "rule" in section or "_target_" in section
-        if "name" in section and (not is_own or section["name"] in options(group)):
+        if (
+            isinstance(bare := overrides.get(group), str)
+            and bare in options(group)
+            and (is_own or section["name"] == bare)
+        ):
+            chosen[group] = bare
+        elif "name" in section and (not is_own or section["name"] in options(group)):
             chosen[group] = section["name"]
-    if chosen.get("encoder") in ("timm", "none"):  # these files leave the name to `encoder.name`
+    if changes.get("encoder", {}).get("name") in ("timm", "none"):  # these files leave the name to `encoder.name`
         del changes["encoder"]["name"]
     if (tuned := chosen.pop("tuned", True)) not in (True, None):
         raise MetasplitError(f"tuned can only be null, not {tuned!r}. Choose the settings with recipe=.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from metasplit.config.composition import DEFAULT_RECIPE, choices_of, departures, recipes
+from metasplit.config.composition import DEFAULT_RECIPE, choices_of, departures, implied_choices, recipes
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS, carries_moment
 from metasplit.meta.heads import head_of
@@ -60,8 +60,11 @@ def command_of(settings: Settings) -> str:
     groups = choices_of(settings)
     free = {key for key, role in roles(Settings).items() if not role.affects}
     usual, commands = roles(Settings), []
+    implied: dict[str, Any] = {"tuned": None} if implied_choices({"method.rule": settings.method.rule} | groups) else {}
     for recipe in recipes().keys() - {DEFAULT_RECIPE}:
-        changes = {k: v for k, v in departures(settings, groups | {"recipe": recipe}).items() if k not in free}
+        changes = {
+            k: v for k, v in departures(settings, groups | implied | {"recipe": recipe}).items() if k not in free
+        }
         words = [f"{key}={value}" for key, value in groups.items()] + [f"recipe={recipe}"]
         words += ["data.root=DIR"] * (not settings.data.is_generated)
         commands.append(

@@ -3,9 +3,9 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError, field_validator
@@ -16,9 +16,10 @@ from metasplit.errors import MetasplitError
 from metasplit.files import RUN_FORMAT_VERSION, read_versioned_json, write_atomically, write_json
 from metasplit.locks import locked
 from metasplit.runs.checkpoint import FROM_THE_LAST, Checkpoint
-from metasplit.runs.migration import completed
+from metasplit.runs.migration import completed, kept_its_copies
 from metasplit.runs.shipped import CARD, SHIPPED, shipped_folder
 
+Loaded = TypeVar("Loaded", bound=Checkpoint)
 # What every release has written, and readers rely on.
 IDENTITY = ("method.name", "method.split", "data.name", "model.name", "n1", "n2", "seed", "steps", "meta_batch")
 
@@ -157,11 +158,18 @@ class RunFolder:
             self.require_finished(key)
         self.require_run(key)
         if self.is_export:
-            return Checkpoint.exported(self.path, self.record())
+            return self.as_trained(Checkpoint.exported(self.path, self.record()))
         best = Checkpoint.load(self.best if self.is_finished or self.best.is_file() else self.last)
         if self.is_finished:
             self._require_own(best)
-        return best
+        return self.as_trained(best)
+
+    def as_trained(self, checkpoint: Loaded) -> Loaded:
+        """With the settings that give its own episodes again."""
+        if not kept_its_copies(self.record()):
+            return checkpoint
+        settings = checkpoint.settings
+        return replace(checkpoint, settings=replace(settings, data=replace(settings.data, legacy=True)))
 
     def _require_own(self, best: Checkpoint) -> None:
         """Another run's weights, or last.pt under this name, would give a wrong score that looks right."""

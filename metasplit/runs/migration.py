@@ -54,3 +54,9 @@ def _leaks_of(record: Mapping[str, Any]) -> list[str]:
         leaks += [Leak.IMAGENET] * ("imagenet" in outside and identity["data.name"] not in NOT_IN_IMAGENET)
         leaks += [Leak.FILE] * ("file" in outside)
     return [leak.value for leak in dict.fromkeys(leaks)]
+
+
+def kept_its_copies(record: Mapping[str, Any]) -> bool:
+    """Whether it is from before copies of pictures were left out, and warned that it had many."""
+    words = WORDS_OF_LEAKS[Leak.COPIES], "in more than one split"
+    return "left_out_classes" not in record and any(one in text for text in record.get("warnings", []) for one in words)

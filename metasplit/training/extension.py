@@ -48,7 +48,7 @@ def load_last(folder: RunFolder) -> Resumable:
     folder.require_run("extend")
     if folder.is_export:
         raise MetasplitError(f"extend={folder.path} is an export, which has no optimiser state. Use init_from.")
-    return Resumable.load(folder.last)
+    return folder.as_trained(Resumable.load(folder.last))
 
 
 def continuation(settings: Settings, last: Resumable, lineage: str | None) -> tuple[Resumable, str | None]:

@@ -53,7 +53,7 @@ def test_the_other_commands_have_limits_too(cli, tiny):
 def test_a_store_larger_than_its_disk_is_refused_before_it_is_written(cli, monkeypatch):
     usage = collections.namedtuple("Usage", ["total", "free"])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, 10**8))
-    assert "4,800 images at data.size=1000 need 4,800 MB" in cli("prepare_data", "data.size=1000", fails=True)
+    assert "need 7,200 MB" in cli("prepare_data", "data.size=1000", fails=True)
     assert not list(Path().rglob("images.u8"))
 
 

@@ -18,7 +18,7 @@ def test_the_default_command_says_starter_set_and_ends_with_what_to_do_next(cli)
     lines = cli("train", "steps=2", "eval.episodes=3", "eval.val_episodes=2").splitlines()
     ((name, results),) = results_in("runs").items()
     kept = results["best_step"] == 0
-    assert "starter set" in lines[-7 - kept] and "recipe=paper" in lines[-6 - kept]
+    assert "starter set" in lines[-7 - kept] and "recipe=fast" in lines[-6 - kept]
     assert lines[-4].startswith(f"test: accuracy {100 * results['test']['accuracy']:.2f}% ± ")
     assert lines[-2:] == [f"run:  runs/{name}", "view: tensorboard --logdir runs"]
     assert {path.name for path in Path().iterdir()} == {"data", "runs"}

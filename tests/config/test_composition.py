@@ -1,5 +1,7 @@
 """Python's keywords and the command line come to the same settings."""
 
+import shlex
+
 import hydra
 import pytest
 from hydra.core.config_store import ConfigStore
@@ -7,6 +9,7 @@ from hydra.core.config_store import ConfigStore
 import metasplit
 from metasplit.commands.hydra_arguments import quote_paths, with_implied_choices
 from metasplit.config.composition import compose
+from metasplit.runs.card import command_of
 from tests.composing import settings_of
 from tests.helpers import arguments, results_in
 
@@ -28,6 +31,16 @@ def test_both_ways_agree(given):
     assert settings_of(*quote_paths(with_implied_choices(arguments(given)))) == composed
     assert (composed.inner.optimizer == "ridge") == bool(composed.encoder.name)
     assert composed.lam < 1
+
+
+@pytest.mark.parametrize("file", [{"method": "train-val"}, {}], ids=str)
+def test_an_own_rule_gets_a_methods_settings_only_if_it_names_it_and_its_card_says_so(file):
+    given = {"data": "cifar-fs", "method.name": "mine", "method.rule": "metasplit.meta.Method"} | file
+    composed = compose(given)
+    assert (composed.lam, composed.method.split) == ((500, "holdout") if file else (0.1, "whole"))
+    for words in (arguments(given), shlex.split(command_of(composed))[2:]):
+        words = [word for word in words if not word.startswith("data.root")]
+        assert settings_of(*quote_paths(with_implied_choices(words))) == composed
 
 
 def test_an_experiment_gives_the_runs_that_its_keywords_leave_open():

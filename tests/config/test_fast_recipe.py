@@ -17,7 +17,7 @@ def test_it_serves_every_method_from_one_pretraining(tiny):
 
 
 def test_a_short_run_says_so_and_a_pretrained_one_does_not(tiny, cli):
-    assert "use recipe=paper or fast" in cli("train", *arguments(tiny))
+    assert "use recipe=fast" in cli("train", *arguments(tiny))
     assert "is short" not in cli("train", "recipe=fast", "pretrain.epochs=1", *arguments(tiny))
 
 

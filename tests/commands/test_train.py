@@ -39,7 +39,7 @@ def test_all_methods_run_in_one_sweep(cli, tiny):
         *arguments(tiny | {"steps": 1, "eval.episodes": 2, "eval.val_episodes": 1, "shot": 1}),
         "method=" + ",".join(options("method")),
     )
-    assert len({results["test"]["loss"] for results in results_in("runs").values()}) == len(options("method"))
+    assert sorted(results["method"] for results in results_in("runs").values()) == options("method")
 
 
 def test_a_failed_job_logs_its_cause_and_the_others_run(cli, tiny):

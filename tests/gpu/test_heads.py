@@ -1,8 +1,10 @@
 """The solved heads and the fixed feature length in a CUDA graph. These need no data."""
 
+import numpy as np
 import pytest
 import torch
 
+import metasplit
 from tests.helpers import relative_error, workload_of
 
 pytestmark = pytest.mark.cuda
@@ -42,3 +44,15 @@ def test_the_graph_is_trusted_and_follows_the_cpu(tiny, change, tasks, kernels):
         found = gpu.test.score(w0.float().cuda(), range(4))["loss"]
     assert min(errors[-2:]) < 1e-2  # rounding can flip a ReLU in either replay
     torch.testing.assert_close(found, cpu.test.score(w0, range(4))["loss"], rtol=0.05, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["train-train", "train-val", "maml"])
+def test_a_run_on_vectors_is_captured_and_follows_the_cpu(method):
+    labels = np.arange(30).repeat(20)
+    np.savez(
+        "all.npz", features=np.random.default_rng(0).normal(size=(600, 16)) + np.eye(30, 16)[labels], labels=labels
+    )
+    settings = {"data": "arrays", "data.root": "all.npz", "method": method, "steps": 8, "precision": "float64"}
+    settings |= {"eval.episodes": 64, "eval.val_episodes": 32, "compute.chunk": 8}
+    gpu, cpu = (metasplit.train(**settings, device=device, out=device).results for device in ("cuda", "cpu"))
+    assert gpu["cuda_graphs"] == ["trusted"] and gpu["test"]["loss"] == pytest.approx(cpu["test"]["loss"], rel=1e-6)

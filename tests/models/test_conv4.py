@@ -34,8 +34,8 @@ class Plain(ModelObjective):
     def fused_hessian(self, weights):
         return None
 
-    def outputs(self, weights, statistics_from=None):
-        images = self.inputs.permute(0, 1, 4, 2, 3).double() / 255
+    def outputs(self, weights, statistics_from=None, centre=None):
+        images = self.backbone.inputs.permute(0, 1, 4, 2, 3).double() / 255
         pairs = zip(weights, images, strict=True)
         return torch.stack([torch.func.functional_call(self.network, self._layout.unflatten(w), x) for w, x in pairs])
 
@@ -49,7 +49,7 @@ def make(kernels, tasks, filters, channels, size, dtype, images=7):
     weights = 0.3 * torch.randn(tasks, len(layout.flatten(model.initial_weights(WAY, 0))), dtype=torch.float64)
     pixels = torch.randint(0, 256, (tasks, images, size, size, channels), dtype=torch.uint8)
     batch = Batch(pixels, torch.randint(0, WAY, (tasks, images)))
-    plain = Plain(model, layout, *batch)
+    plain = Plain(Network(model, layout), *batch)
     plain.network = plain_conv4(WAY, filters, channels, size).double()
     return ModelObjective(Network(model, layout), *batch, reduced=True), plain, weights
 
@@ -75,7 +75,7 @@ def test_outputs_gradients_and_curvature_products_agree(case):
 @pytest.mark.parametrize("kernels", ["portable", "native"])
 def test_flat_backgrounds_whose_windows_tie_give_the_same_gradient(kernels):
     fast, plain, weights = make(kernels, 1, 16, 3, 32, torch.float64)
-    fast.inputs[:, :, :20] = 255
+    fast.backbone.inputs[:, :, :20] = 255
     assert relative_error(fast.loss_and_gradient(weights)[1], autograd(plain, weights)) < 1e-10
 
 
@@ -101,7 +101,7 @@ def test_a_nan_in_any_layer_reaches_the_loss(kernels):
 def test_bfloat16_keeps_float32_weights_and_a_float32_solver():
     fast, plain, exact = make("portable", 2, 8, 3, 32, torch.bfloat16, images=12)
     gradient = fast.loss_and_gradient(exact.float())[1]
-    assert gradient.dtype == fast.prepared.patch_covariance.dtype == torch.float32
+    assert gradient.dtype == fast.backbone.prepared.patch_covariance.dtype == torch.float32
     assert 1e-3 < relative_error(gradient, autograd(plain, exact)) < 0.4
     vector = torch.randn_like(exact)
     found = hessian_product(fast.precise(), exact.float())(vector.float())
@@ -118,7 +118,7 @@ def test_inductive_queries_use_the_supports_statistics_and_ignore_each_other(ker
     assert relative_error(queries.outputs(weights)[:, :2], queries.window(0, 2).outputs(weights)) > 0.01
 
     plain.network.load_state_dict(fast._layout.unflatten(weights[0]))
-    x = fast.inputs[0].permute(0, 3, 1, 2).double() / 255
+    x = fast.backbone.inputs[0].permute(0, 3, 1, 2).double() / 255
     for layer in plain.network:
         if isinstance(layer, torch.nn.BatchNorm2d):
             variance, mean = torch.var_mean(x[:6].detach(), (0, 2, 3), correction=0)

@@ -1,6 +1,7 @@
 """`model.prior_images`, against PyTorch's plain layers and against batches that really hold the prior's images."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -54,9 +55,14 @@ def test_pooling_gives_the_statistics_of_all_the_images():
     torch.testing.assert_close(found, (together.mean(0), together.var(0, correction=0)))
 
 
+def measure_prior(model, weights, batches):
+    with mock.patch("metasplit.models.conv4.BATCHES", len(batches)):
+        model.complete_fixed_state(weights, lambda index, count: batches[index])
+
+
 def test_the_prior_is_what_plain_layers_see():
     (model, weights), batches = conv4(), images(3, 1, 5)
-    model.measure_prior(weights, batches)
+    measure_prior(model, weights, batches)
     network = plain_conv4(2, FILTERS, 3, SIZE).double()
     network.load_state_dict(weights)
     xs, expected = [floats(batch[0]) for batch in batches], {}
@@ -72,7 +78,7 @@ def test_the_prior_is_what_plain_layers_see():
 @pytest.mark.parametrize(("kernels", "tasks"), [("portable", 2), ("native", 1), ("native", 2)])
 def test_the_features_and_their_gradient_are_the_plain_ones(kernels, tasks, inductive):
     model, weights = conv4(kernels, tasks)
-    model.measure_prior(weights, images(2, 1, 5))
+    measure_prior(model, weights, images(2, 1, 5))
     each = {k: (v + 0.3 * torch.randn(tasks, *v.shape)).requires_grad_() for k, v in weights.items() if "head" not in k}
     support, queries = images(tasks, 4), images(tasks, 3)
     with_head = each | {"head.weight": weights["head.weight"].expand(tasks, -1, -1)}

@@ -37,7 +37,7 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
         entries = {RENAMED_KEYS.get(key, key): value for key, value in record[part].items()}
         later = {key: value for key, (value, sign) in LATER_KEYS.items() if sign in entries and key not in entries}
         record[part] = entries | {key: later[key] for key in later if part == "identity" or key.startswith("eval.")}
-    if "warnings" in record and "possible_leaks" not in record:
+    if record.keys() & {"warnings", "protocol"} and "possible_leaks" not in record:
         record["possible_leaks"] = _leaks_of(record)
     if "evaluations" in record:
         record["evaluations"] = list(map(completed, record["evaluations"]))
@@ -45,7 +45,8 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _leaks_of(record: Mapping[str, Any]) -> list[str]:
-    leaks = [leak for leak, words in WORDS_OF_LEAKS.items() if any(words in one for one in record["warnings"])]
+    warnings = record.get("warnings", [])
+    leaks = [leak for leak, words in WORDS_OF_LEAKS.items() if any(words in one for one in warnings)]
     if (identity := record.get("identity")) and "left_out_classes" not in record:  # it warned of fewer cases then
         model = merge({}, {key: value for key, value in identity.items() if key.startswith("model.")})["model"]
         outside = weights_from_outside(

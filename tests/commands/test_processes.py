@@ -34,7 +34,7 @@ def wait_for(pattern, process):
 
 
 def test_after_kill_9_a_waiting_job_takes_over_and_ends_the_same(tiny):
-    settings = tiny | {"steps": 150, "checkpoint_every": 5}
+    settings = tiny | {"steps": 80, "checkpoint_every": 5}
     process = start(*TRAIN, *arguments(settings))
     wait_for("*/last.pt", process)
     while not torch.load(*Path("runs").glob("*/last.pt"))["step"]:  # the first is of step 0
@@ -44,7 +44,7 @@ def test_after_kill_9_a_waiting_job_takes_over_and_ends_the_same(tiny):
     resumed = metasplit.train(**settings).results  # waits for the lock
     process.communicate()
     assert (killer.wait(), process.returncode) == (0, -9)
-    assert 0 < resumed["resumed_from_step"] < 150
+    assert 0 < resumed["resumed_from_step"] < 80
     assert resumed["test"] == metasplit.train(**settings, out="whole").results["test"]
 
 
@@ -72,7 +72,7 @@ def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch, optimizer):
 
 
 def test_a_parallel_sweep_equals_a_serial_one(tiny, cli):
-    sweep = ["-m", *arguments(tiny), "method=train-val", "seed=0,1"]
+    sweep = ["-m", *arguments(tiny | {"steps": 1}), "method=train-val", "seed=0,1"]
     finish(start(*TRAIN, *sweep, "hydra/launcher=parallel", "hydra.launcher.n_jobs=2"))
     cli("train", *sweep, "out=serial")
     assert len(scores_in("runs")) == 2

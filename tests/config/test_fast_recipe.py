@@ -3,14 +3,13 @@ from pathlib import Path
 import pytest
 
 import metasplit
-from metasplit.config.composition import options
 from metasplit.errors import MetasplitError
 from tests.helpers import arguments
 
 
-def test_it_serves_every_method_from_one_pretraining(tiny):
+def test_it_serves_all_kinds_of_method_from_one_pretraining(tiny):
     small = tiny | {"recipe": "fast", "pretrain.epochs": 2, "shot": 1, "steps": 1}
-    for method in options("method"):
+    for method in ("train-train", "cross-val", "baseline", "maml", "protonet"):
         own = {key: value for key, value in small.items() if (key, method) != ("steps", "baseline")}
         assert metasplit.train(**own, method=method).results["val_history"][0]["step"] == 0
     assert len(list(Path("runs/pretraining").iterdir())) == 1

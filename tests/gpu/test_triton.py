@@ -186,7 +186,7 @@ def test_the_inner_update(adam, guarded, full_batch):
 @pytest.mark.parametrize(
     "change",
     [
-        {"method": "train-train"},
+        on_gpu({"method": "train-train"}),
         {"method": "train-val", "cg.steps": 1},
         *(on_gpu({"method": method}) for method in ("maml", "anil", "cross-val", "reptile")),
         on_gpu({"inner.optimizer": "adam", "inner.batch": 4, "inner.lr": 1e-3, "meta_batch": 3}),

@@ -33,6 +33,11 @@ def generic_weights(workload: Workload) -> Tensor:
     return w0 + 0.01 * torch.randn(w0.shape, generator=torch.Generator().manual_seed(0)).to(w0)
 
 
+def timed_weights(workload: Workload) -> Tensor:
+    """A head that is not learned stays at zero throughout a run, which saves the first inner step some work."""
+    return generic_weights(workload) if workload.settings.outer.learn_head else workload.step.initial_state().w0
+
+
 def peers(workload: Workload, w0: Tensor) -> dict[str, PlainLoop]:
     settings, kinds = workload.settings, {PLAIN: PlainLoop}
     if not workload.components.algorithm.head.takes_steps:
@@ -84,7 +89,7 @@ def test_passes(workload: Workload) -> list[Passes]:
 def training_contenders(workloads: dict[str, Workload], threads: int) -> dict[str, Contender]:
     """`workloads` differ in `compute` alone."""
     workload, steps = workloads[OURS], itertools.count()
-    count, state = workload.settings.meta_batch, workload.step.initial_state()._replace(w0=generic_weights(workload))
+    count, state = workload.settings.meta_batch, workload.step.initial_state()._replace(w0=timed_weights(workload))
 
     def fresh_batch() -> Batch:
         first = next(steps) * count
@@ -103,7 +108,7 @@ def training_contenders(workloads: dict[str, Workload], threads: int) -> dict[st
 
 def test_contenders(workloads: dict[str, Workload], threads: int) -> dict[str, Contender]:
     workload = workloads[OURS]
-    w0, indices = generic_weights(workload), range(workload.settings.meta_batch)
+    w0, indices = timed_weights(workload), range(workload.settings.meta_batch)
     loop = peers(workload, w0)[PLAIN]
 
     def ours(own: Workload) -> Contender:

@@ -186,7 +186,7 @@ class StoreEpisodes(EpisodeSource):
     ) -> Tensor:
         rows = rows if self._places is None else self._places[rows]
         images = (
-            self._send(self.store.examples[rows])
+            self._send(self.store.examples.take(rows, 0))
             if self._resident is None
             else _rows_of(self._resident, self._send(rows))
         )

@@ -64,6 +64,8 @@ def outer_update(
     if carried is not None:
         proposed.w0[-len(carried) :] = carried
     finite = norm.isfinite() & proposed.w0.sum().isfinite()
+    if finite.is_cpu:  # where asking costs nothing, and choosing on the device would copy everything
+        return proposed if finite else state, norm
     return OuterState(*(torch.where(finite, new, old) for new, old in zip(proposed, state, strict=True))), norm
 
 

@@ -35,7 +35,8 @@ def race(
         row |= {"share_of_peak": rate * multiply_adds(workload, work) / peak, "peak_mib": memory[name]}
         if way.workload:
             row["cuda_graphs"] = way.workload.executor.graph_states()
-            if way.workload.hardware.kernels == "native" and workload.hardware.precision != "bfloat16":
+            is_counted = workload.settings.outer.learn_head  # behind a zero head, the C kernels skip some passes
+            if way.workload.hardware.kernels == "native" and workload.hardware.precision != "bfloat16" and is_counted:
                 row["executed_share_of_peak"] = rate * multiply_adds(workload, work, as_the_c_kernels=True) / peak
         if device.type == "cuda":
             kernels = profiled(way.run, device)

@@ -148,7 +148,7 @@ def test_mistakes_are_named(cli):
 def test_the_pages_commands_and_examples_run(page, cli, dinov2, monkeypatch):
     for name, folder in (("EXAMPLES", "support"), ("examples", "support"), ("NEW", "query"), ("new", "query")):
         shutil.copytree(folder, name, dirs_exist_ok=True)
-    shutil.copy("query/0a.PNG", "new/photo.png")
+    shutil.copy("query/4a.PNG", "new/photo.png")
     pictures = make_pictures(classes=(5, 5, 5))
     write_split_folders(
         Path("DIR"),

@@ -80,7 +80,8 @@ def test_a_classifier_is_the_same_when_saved_exported_or_adapted_from_tensors(ti
     classifier = metasplit.fit("support", run) if run else metasplit.fit("support", encoder=encoder)
     predictions = classifier.predict("query")
     assert sum(Path(path).parent.name == label for path, label, _ in predictions) >= 6 and classifier.accuracy > 0.5
-    assert pickle.loads(pickle.dumps(predictions))[0].familiar is predictions[0].familiar is not None
+    judged = [one.label != next(iter(classes)) for one in predictions]  # the first class has one example
+    assert [one.familiar is not None for one in pickle.loads(pickle.dumps(predictions))] == judged and any(judged)
 
     with pytest.raises(MetasplitError, match="never written"):
         classifier.save("support/classifier.pt")
@@ -103,5 +104,5 @@ def test_a_classifier_is_the_same_when_saved_exported_or_adapted_from_tensors(ti
         names = json.loads(extra["classes.json"])
         assert [names[index] for index in probabilities.argmax(1)] == [one.label for one in predictions]
         assert probabilities.amax(1).tolist() == pytest.approx([one.confidence for one in predictions], abs=0.03)
-        assert familiar.tolist() == [one.familiar for one in predictions]
+        assert familiar[judged].tolist() == [one.familiar for one in predictions if one.familiar is not None]
         assert program(torch.zeros(1, 3, 90, 20, dtype=torch.uint8))[0].shape == (1, 5)

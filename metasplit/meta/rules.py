@@ -6,7 +6,7 @@ from torch import Tensor
 from metasplit.meta.baselines import R2D2, Baseline, MetaSGD, ProtoNet
 from metasplit.meta.heads import adapt, head_of
 from metasplit.meta.method import Method
-from metasplit.meta.solver import conjugate_gradient, gauss_newton_product, hessian_product
+from metasplit.meta.solver import beside_identity, conjugate_gradient, gauss_newton_product, hessian_product
 from metasplit.meta.task import Outcome, Task
 
 
@@ -42,12 +42,15 @@ class Implicit(Method):
         curvature_of = hessian_product if task.solver.curvature == "hessian" else gauss_newton_product
         curvature = curvature_of(task.inner.precise(), weights)
         softness = 1 / (task.lam + task.solver.damping)
-        mask = 1 if task.adapted is None else task.adapted
-        solution = conjugate_gradient(lambda v: v + softness * mask * curvature(v), mask * gradient, task.solver.steps)
+        mask = task.adapted
+        matrix, target = beside_identity(curvature, softness, mask), gradient if mask is None else mask * gradient
+        solution = conjugate_gradient(matrix, target, task.solver.steps, with_residual=task.is_logged)
         result = solution.value
-        if task.adapted is not None:
+        if mask is not None:
             # A shared weight acts on the outer loss directly, and through the w* that it shifts.
             result = result + (1 - mask) * (gradient - softness * curvature(result))
+        if solution.residual is None:
+            return Outcome(result, weights, lowest)
         metrics = {
             "solver_residual": solution.residual,
             "solver_fallback": solution.fell_back.to(w0.dtype),

@@ -5,19 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from metasplit.meta.task import Objective, Product
+from metasplit.meta.task import Curvature, Objective
 
 
 class Solution(NamedTuple):
     value: Tensor
-    residual: Tensor
+    residual: Tensor | None
     """‖g − Av‖/‖g‖ of the last iterate; 1 where there is none."""
     fell_back: Tensor
     """Whether the task met non-positive curvature."""
 
 
-def conjugate_gradient(product: Product, target: Tensor, steps: int) -> Solution:
-    """Solves A·v = target for each row, from v = 0, in exactly `steps` products.
+def conjugate_gradient(matrix: Curvature, target: Tensor, steps: int, with_residual: bool = True) -> Solution:
+    """Solves A·v = target for each row, from v = 0, in exactly `steps` steps. The last needs no product but for the residual.
 
     A row that has converged or met non-positive curvature keeps its last iterate. With no iterate, v = target.
     """
@@ -25,32 +25,47 @@ def conjugate_gradient(product: Product, target: Tensor, steps: int) -> Solution
     length = target.norm(dim=1, keepdim=True)
     residual = direction = target / length.clamp_min(torch.finfo(target.dtype).tiny)
     value = torch.zeros_like(target)
-    square = _dot(residual, residual)
+    square = dot(residual, residual)
     moved = fell_back = torch.zeros_like(square, dtype=torch.bool)
-    for _ in range(steps):
-        applied = product(direction)
-        curvature = _dot(direction, applied)
+    for remaining in reversed(range(steps)):
+        goes_on, along = bool(remaining) or with_residual, None if remaining else matrix.along
+        applied = matrix(direction) if goes_on or not along else direction
+        curvature = along(direction) if along else dot(direction, applied)
         unfinished = ~fell_back & (square > torch.finfo(target.dtype).eps ** 2)
         active = unfinished & (curvature > 0)
         fell_back, moved = fell_back | (unfinished & ~active), moved | active
         step = square / curvature
-        value = torch.where(active, value + step * direction, value)
-        residual = torch.where(active, residual - step * applied, residual)
-        square, earlier = _dot(residual, residual), square
-        direction = torch.where(active, residual + square / earlier * direction, direction)
-    return Solution(torch.where(moved, value * length, target), square.sqrt()[:, 0], fell_back[:, 0])
+        value = torch.where(active, value.addcmul(step, direction), value)
+        if goes_on:
+            residual = torch.where(active, residual.addcmul(step, applied, value=-1), residual)
+            square, earlier = dot(residual, residual), square
+            direction = torch.where(active, residual.addcmul(square / earlier, direction), direction)
+    remainder = square.sqrt()[:, 0] if with_residual else None
+    return Solution(torch.where(moved, value * length, target), remainder, fell_back[:, 0])
 
 
-def hessian_product(objective: Objective, weights: Tensor) -> Product:
-    """v ↦ Hv. The gradient's graph is built once and serves every product."""
-    if fused := objective.fused_hessian(weights):
-        return fused
+def beside_identity(curvature: Curvature, factor: float, mask: Tensor | None) -> Curvature:
+    """I + factor·C, for vectors that are zero wherever `mask` is."""
+    along = curvature.along
+    return Curvature(
+        lambda v: v.add(curvature(v) if mask is None else mask * curvature(v), alpha=factor),
+        along and (lambda v: dot(v, v).add(along(v), alpha=factor)),
+    )
+
+
+def hessian_product(objective: Objective, weights: Tensor) -> Curvature:
+    """v ↦ Hv."""
+    return objective.fused_hessian(weights) or autograd_hessian_product(objective, weights)
+
+
+def autograd_hessian_product(objective: Objective, weights: Tensor) -> Curvature:
+    """The gradient's graph is built once and serves every product."""
     weights = weights.detach().requires_grad_()
     (gradient,) = torch.autograd.grad(objective.loss(weights).sum(), weights, create_graph=True)
-    return lambda vector: _pull_back(gradient, weights, vector)
+    return Curvature(lambda vector: _pull_back(gradient, weights, vector))
 
 
-def gauss_newton_product(objective: Objective, weights: Tensor) -> Product:
+def gauss_newton_product(objective: Objective, weights: Tensor) -> Curvature:
     """v ↦ Jᵀ·(the loss's Hessian in the outputs)·Jv, which is never indefinite."""
     weights = weights.detach().requires_grad_()
     outputs = objective.outputs(weights)
@@ -59,12 +74,12 @@ def gauss_newton_product(objective: Objective, weights: Tensor) -> Product:
     (transposed,) = torch.autograd.grad(outputs, weights, probe, create_graph=True)
     leaf = outputs.detach().requires_grad_()
     (slope,) = torch.autograd.grad(objective.loss_of(leaf).sum(), leaf, create_graph=True)
-    return lambda vector: _pull_back(outputs, weights, _pull_back(slope, leaf, _pull_back(transposed, probe, vector)))
+    return Curvature(lambda v: _pull_back(outputs, weights, _pull_back(slope, leaf, _pull_back(transposed, probe, v))))
 
 
 def _pull_back(output: Tensor, source: Tensor, vector: Tensor) -> Tensor:
     return torch.autograd.grad(output, source, vector, retain_graph=True)[0]
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
+def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(1, keepdim=True)

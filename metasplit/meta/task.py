@@ -13,6 +13,19 @@ from metasplit.meta.update import Update, update
 Product = Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True)
+class Curvature:
+    """A symmetric matrix C for each task."""
+
+    product: Product
+    """v ↦ Cv."""
+    along: Product | None = None
+    """v ↦ vᵀCv, as (tasks, 1), where that costs less than a product."""
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        return self.product(vector)
+
+
 class Objective(Protocol):
     """The mean loss on one batch of examples, for each task."""
 
@@ -60,8 +73,8 @@ class Objective(Protocol):
     def gradient(self, weights: Tensor) -> Tensor:
         """The gradient of `loss`: differentiable if `weights` requires a gradient, and otherwise the fast one."""
 
-    def fused_hessian(self, weights: Tensor) -> Product | None:
-        """v ↦ Hv, where the model has a faster way than differentiating `loss` twice."""
+    def fused_hessian(self, weights: Tensor) -> Curvature | None:
+        """The Hessian, where the model has a faster way than differentiating `loss` twice."""
 
     def window(self, start: int, count: int) -> "Objective":
         """The objective of `count` consecutive examples, wrapping round, as a batch of their own."""
@@ -92,6 +105,8 @@ class Task:
     """One update of the inner loop. A model's kernels may have a faster one, which is not differentiable."""
     carried: CarriedMoment | None = None
     """With `inner.optimizer=adam-carried`. The inner loop reads and writes it, so a method need not."""
+    is_logged: bool = True
+    """If not, nothing reads the outcome's metrics."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +10,20 @@ from torch import Tensor, nn
 
 from metasplit.errors import MetasplitError
 from metasplit.meta.heads import linear_head
-from metasplit.meta.task import Product
+from metasplit.meta.task import Curvature
 from metasplit.meta.update import Update, update
 
 Weights = dict[str, Tensor]
 NO_HEAD = "This method needs features and a head, which this model does not have. Use another."
+
+
+class Expansion(NamedTuple):
+    """A loss of the features and the weights, to second order about one point."""
+
+    slope: Tensor
+    """Its gradient in the features."""
+    changes: Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+    """From a change of the features and of the weights to the changes of its gradients in the two."""
 
 
 class Model(ABC):
@@ -66,6 +75,11 @@ class Model(ABC):
     def forward(self, weights: Weights, batch: Any, statistics_from: Any = None) -> Tensor:
         return linear_head(self.features(weights, batch, statistics_from), *(weights[name] for name in self.head))
 
+    @property
+    def is_plain_classifier(self) -> bool:
+        """Whether its weights end in a head's matrix and bias, under the cross-entropy and the usual `feature_mean`."""
+        return False
+
     def feature_mean(self, features: Tensor) -> Tensor:
         """What a support's features are centred on."""
         return features.mean(1, keepdim=True)
@@ -78,8 +92,8 @@ class Model(ABC):
         """The same for `inputs` that are not prepared, with the statistics of `support`. It is not differentiable."""
         return None
 
-    def fused_hessian(self, vector: Tensor, batch: Any, loss: Callable[[Tensor, Tensor], Tensor]) -> Product | None:
-        """A shortcut, where there is one, to products with the Hessian of `loss(features, vector)`."""
+    def fused_hessian(self, vector: Tensor, batch: Any, expand: Callable[[Tensor], Expansion]) -> Curvature | None:
+        """A shortcut, where there is one, to the Hessian of the loss that `expand` expands at the features."""
         return None
 
     def fused_gradient(self, vector: Tensor, batch: Any, targets: Tensor) -> tuple[Tensor, Tensor] | None:

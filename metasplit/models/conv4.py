@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from metasplit.meta.task import Product
+from metasplit.meta.task import Curvature
 from metasplit.meta.update import Update, update
-from metasplit.models.base import Model, Weights
-from metasplit.models.fused_body import FusedBody, hessian_product
+from metasplit.models.base import Expansion, Model, Weights
+from metasplit.models.fused_body import FusedBody, as_features, hessian
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.native_chunks import NativeChunks
@@ -90,6 +90,10 @@ class Conv4(Model):
             maps, _ = self._blocks(weights, batch, self._blocks(weights, statistics_from)[1])
         return _as_features(maps, weights["head.weight"])
 
+    @property
+    def is_plain_classifier(self) -> bool:
+        return not self.prior
+
     def feature_mean(self, features: Tensor) -> Tensor:
         mean = super().feature_mean(features)
         return self.prior.pooled_features(mean, features.shape[1]) if self.prior else mean
@@ -97,22 +101,20 @@ class Conv4(Model):
     def fused_features(
         self, vector: Tensor, batch: PreparedImages, unflatten: Callable[[Tensor], Weights]
     ) -> Tensor | None:
-        if self.prior:  # the fused kernels know only a batch's own statistics
-            return None
         if (body := self._body(vector, batch)) is None:
             return None
         maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch)[0])
         return _as_features(maps, vector)
 
     def fused_inductive_features(self, vector: Tensor, inputs: Tensor, support: PreparedImages) -> Tensor | None:
-        body = self._kept_pass(vector, support)
+        body = self._body(vector, support)
         return _as_features(body.inductive(inputs), vector) if body else None
 
     def fused_hessian(
-        self, vector: Tensor, batch: PreparedImages, loss: Callable[[Tensor, Tensor], Tensor]
-    ) -> Product | None:
-        body = self._kept_pass(vector, batch)
-        return hessian_product(body, vector, lambda maps, at: loss(_as_features(maps, at), at)) if body else None
+        self, vector: Tensor, batch: PreparedImages, expand: Callable[[Tensor], Expansion]
+    ) -> Curvature | None:
+        body = self._body(vector, batch)
+        return hessian(body, len(vector), expand) if body else None
 
     def fused_gradient(self, vector: Tensor, batch: PreparedImages, targets: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.prior:
@@ -157,20 +159,16 @@ class Conv4(Model):
             state |= statistics_over(f"norm{block}", means, variances)
         self.load_fixed_state(state)
 
-    def _body(self, vector: Tensor, batch: PreparedImages) -> Body | KeptPass | None:
+    def _body(self, vector: Tensor, batch: PreparedImages) -> Body | None:
         """Behind a zero head the first inner step leaves the blocks as they are, so one pass serves two steps."""
+        if self.prior:  # the fused kernels know only a batch's own statistics
+            return None
         if batch.latest and batch.latest.is_at(vector):
             return batch.latest
         batch.latest = None  # so that its memory serves the next
         body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
         batch.latest = body if isinstance(body, KeptPass) else None
         return body
-
-    def _kept_pass(self, vector: Tensor, batch: PreparedImages) -> KeptPass | None:
-        if self.prior or not self._kernels.keeps_passes:
-            return None
-        self._body(vector, batch)
-        return batch.latest
 
     def _blocks(
         self, weights: Weights, batch: PreparedImages, given: Statistics | None = None
@@ -205,4 +203,4 @@ class Conv4(Model):
 
 
 def _as_features(maps: Tensor, weights: Tensor) -> Tensor:
-    return maps.reshape(len(maps), len(weights), -1).transpose(0, 1).to(weights.dtype)
+    return as_features(maps, len(weights)).to(weights.dtype)

@@ -1,16 +1,19 @@
 """backbone → transforms → head → loss, on one batch: the `Objective` that `meta` works on."""
 
 import copy
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from metasplit.errors import MetasplitError
 from metasplit.meta.heads import Head, linear_head, one_hot
-from metasplit.meta.task import Product
+from metasplit.meta.task import Curvature
 from metasplit.models.backbone import Backbone
-from metasplit.models.base import NO_HEAD, Model
+from metasplit.models.base import NO_HEAD, Expansion, Model
+from metasplit.models.centred_head import CentredHead
 from metasplit.models.layout import Layout
 from metasplit.models.transforms import Transforms
 
@@ -25,6 +28,12 @@ class Network(NamedTuple):
     def is_the_model(self) -> bool:
         """Whether the model's own outputs and loss are the network's."""
         return self.transforms == Transforms() and self.head.takes_steps
+
+    @property
+    def has_centred_head(self) -> bool:
+        """Whether all that follows the backbone is a `CentredHead`."""
+        only_centred = self.transforms.centres and self.transforms.blurred_side is None
+        return only_centred and self.head.takes_steps and self.model.is_plain_classifier
 
 
 class ModelObjective:
@@ -104,6 +113,8 @@ class ModelObjective:
         is_whole = self._network.is_the_model and self.backbone.fixed_at is None
         if is_whole and (fused := self._model.fused_gradient(weights, self.backbone.prepared, self.targets)):
             return fused
+        if self._network.has_centred_head and self.size and not self.backbone.runs_once:
+            return self._centred_loss_and_gradient(weights.detach())
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
             outputs = self.outputs(weights) if is_whole else linear_head(self.features(weights), *self.head(weights))
@@ -115,13 +126,11 @@ class ModelObjective:
             return torch.autograd.grad(self.loss(weights).sum(), weights, create_graph=True)[0]
         return self.loss_and_gradient(weights)[1]
 
-    def fused_hessian(self, weights: Tensor) -> Product | None:
-        def loss(features: Tensor, at: Tensor) -> Tensor:
-            return self.loss_of(linear_head(self._transformed(features, at, None), *self.head(at)))
-
+    def fused_hessian(self, weights: Tensor) -> Curvature | None:
         if self._support or self.backbone.fixed_at is not None:
             return None
-        return self._model.fused_hessian(weights, self.backbone.prepared, loss)
+        expand = self._centred_expansion if self._network.has_centred_head else self._autograd_expansion
+        return self._model.fused_hessian(weights, self.backbone.prepared, functools.partial(expand, weights.detach()))
 
     @torch.no_grad()
     def score(
@@ -167,6 +176,37 @@ class ModelObjective:
         fixed._support = self._support and self._support.of_head(w0)
         return fixed
 
+    def _centred_loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            leaf = weights.detach().requires_grad_()
+            own = self.backbone.features(leaf)
+            centred = own - (self._support.backbone.features(leaf) if self._support else own).mean(1, keepdim=True)
+        head = self._centred_head(centred.detach(), weights)
+        (gradient,) = torch.autograd.grad(centred, leaf, head.centred_grad)
+        for part, value in zip(self.head(gradient), (head.matrix_grad, head.bias_grad), strict=True):
+            cast(Tensor, part).copy_(value)
+        return head.loss, gradient
+
+    def _centred_expansion(self, weights: Tensor, features: Tensor) -> Expansion:
+        def changes(change: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+            slope, matrix, bias = head.changes(_centred(change), *cast(tuple[Tensor, Tensor], self.head(direction)))
+            ending = torch.cat([matrix.flatten(1), bias], dim=1)
+            return _centred(slope), F.pad(ending, (direction.shape[1] - ending.shape[1], 0))
+
+        head = self._centred_head(_centred(features), weights)
+        return Expansion(_centred(head.centred_grad), changes)
+
+    def _centred_head(self, centred: Tensor, weights: Tensor) -> CentredHead:
+        (matrix, bias), length = self.head(weights), self._network.transforms.length
+        assert bias is not None and length is not None
+        return CentredHead(centred, matrix, bias, self.targets, length)
+
+    def _autograd_expansion(self, weights: Tensor, features: Tensor) -> Expansion:
+        features, weights = leaves = features.detach().requires_grad_(), weights.detach().requires_grad_()
+        loss = self.loss_of(linear_head(self._transformed(features, weights, None), *self.head(weights)))
+        slopes = torch.autograd.grad(loss.sum(), leaves, create_graph=True)
+        return Expansion(slopes[0].detach(), lambda *both: torch.autograd.grad(slopes, leaves, both, retain_graph=True))
+
     def _centre_of(self, features: Tensor) -> Tensor | None:
         return self._model.feature_mean(features) if self._network.transforms.centres else None
 
@@ -176,6 +216,10 @@ class ModelObjective:
         if centre is None:
             centre = support.centre(weights) if support else self._centre_of(features)
         return self._network.transforms.apply(features, centre)
+
+
+def _centred(values: Tensor) -> Tensor:
+    return values - values.mean(1, keepdim=True)
 
 
 def _required(head: tuple[str, ...]) -> tuple[str, ...]:

@@ -6,8 +6,8 @@ from typing import Any, cast
 from torch import Tensor
 
 from metasplit.data.episodes import Batch
-from metasplit.meta.task import Product
-from metasplit.models.base import Model
+from metasplit.meta.task import Curvature
+from metasplit.models.base import Expansion, Model
 from metasplit.models.meta_model import MetaModel
 from metasplit.training.step import summed_gradients
 
@@ -36,13 +36,13 @@ class _Watched:
             self._count(targets)
         return result
 
-    def fused_hessian(self, vector: Tensor, batch: Any, loss: Callable[[Tensor, Tensor], Tensor]) -> Product | None:
-        """As through autograd: one pass for the gradient, and one for each product."""
+    def fused_hessian(self, vector: Tensor, batch: Any, expand: Callable[[Tensor], Expansion]) -> Curvature | None:
+        """As through autograd: one pass for the gradient, and one for each of the solver's steps."""
         earlier = self.images
 
-        def counted(features: Tensor, at: Tensor) -> Tensor:
+        def counted(features: Tensor) -> Expansion:
             self._count(features)
-            return loss(features, at)
+            return expand(features)
 
         if (product := self._model.fused_hessian(vector, batch, counted)) is None:
             return None
@@ -52,7 +52,7 @@ class _Watched:
             self.images += each
             return product(direction)
 
-        return watched
+        return Curvature(watched)
 
     def _watch(self, outputs: Tensor | None) -> Tensor | None:
         if outputs is not None and outputs.requires_grad:

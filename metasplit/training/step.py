@@ -1,5 +1,6 @@
 """One meta-step: draw tasks, ask the method for each one's gradient, average, and update."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -33,7 +34,7 @@ def summed_gradients(
     for split in splits:
         inner, outer = examples.window(*split.inner), examples.window(*split.outer)
         task, w0 = meta_model.task(parameters, inner, outer)
-        outcome = method.gradient(task, w0)
+        outcome = method.gradient(dataclasses.replace(task, is_logged=diagnose), w0)
         figures = {"gradient": meta_model.gradient_of(outcome)}
         if task.carried:
             figures["carried"] = meta_model.carried_on(task.carried)

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from metasplit.meta.solver import conjugate_gradient
+from metasplit.meta.task import Curvature
 
 
 def solve(matrices, targets, steps):
-    return conjugate_gradient(lambda v: (matrices @ v[..., None])[..., 0], targets, steps)
+    return conjugate_gradient(Curvature(lambda v: (matrices @ v[..., None])[..., 0]), targets, steps)
 
 
 def positive_definite(tasks, size):

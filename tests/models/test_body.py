@@ -27,12 +27,12 @@ def test_two_passes_may_wait_for_their_gradients_at_once(channels, size):
         assert relative_error(gradient, torch.autograd.grad(features, weights, grad)[0]) < 1e-10
 
 
-def native_and_portable(channels, size, tasks):
-    """An objective of each on the same images, with every departure from the plain head, and random weights."""
+def native_and_portable(channels, size, tasks, blurs=True):
+    """An objective of each on the same images, with centred features and random weights."""
     images = torch.randint(256, (tasks, 11, size, size, channels), dtype=torch.uint8)
     kernels = conv4_kernels("native", 16, channels, torch.float64, tasks), None
     models = [Conv4(16, channels, size, torch.float64, one) for one in kernels]
-    layout, form = Layout(models[0].initial_weights(3, 0)), Transforms(3.0, blurred_side=size // 16)
+    layout, form = Layout(models[0].initial_weights(3, 0)), Transforms(3.0, blurred_side=size // 16 if blurs else None)
     labels = torch.randint(3, (tasks, 11))
     objectives = [ModelObjective(Network(model, layout, form), images, labels) for model in models]
     return *objectives, 0.3 * torch.randn(tasks, layout.size, dtype=torch.float64)
@@ -41,15 +41,26 @@ def native_and_portable(channels, size, tasks):
 SHAPES = [(1, 19, 1), (3, 35, 1), (3, 38, 2)]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*SHAPES, (3, 35, 1, False), (1, 44, 2, False)])
 def test_the_fused_hessian_products_are_autograds_and_the_gradients_differences(shape):
     native, portable, weights = native_and_portable(*shape)
     fused, plain = native.fused_hessian(weights), hessian_product(portable, weights)
     assert portable.fused_hessian(weights) is None
     for direction in torch.randn(2, *weights.shape, dtype=torch.float64):
         assert relative_error(fused(direction), plain(direction)) < 1e-10
+        assert relative_error(fused.along(direction), (direction * plain(direction)).sum(1, keepdim=True)) < 1e-10
         ahead, behind = (native.gradient(weights + step * direction) for step in (1e-8, -1e-8))  # passes in between
         assert relative_error(fused(direction), (ahead - behind) / 2e-8) < 1e-5
+
+
+@pytest.mark.parametrize("as_queries", [False, True])
+def test_the_centred_heads_closed_form_is_autograds(as_queries):
+    *objectives, weights = native_and_portable(3, 35, 2, blurs=False)
+    for objective in objectives:
+        objective = objective.window(4, 7).as_queries_of(objective.window(0, 4)) if as_queries else objective
+        loss, gradient = objective.loss_and_gradient(weights)
+        assert relative_error(loss, objective.loss(weights)) < 1e-12
+        assert relative_error(gradient, objective.gradient(weights.clone().requires_grad_())) < 1e-10
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -190,3 +190,58 @@ void curvature_backward(const real *w, const real *v, const real *x, const real 
         dw_dot[FILTERS * (INPUTS + 1) + c] = grad_dot[INPUTS];
     }
 }
+
+/* Sums over an image at a time, so that float32 never adds many terms. */
+static void add_products(const real *a, const real *b, double *sums, int images, int side) {
+    FOR(n, images) EACH_VECTOR(c, FILTERS) {
+        vec sum = {0};
+        for (ptrdiff_t at = map_size(n, side) + c; at < map_size(n + 1, side); at += FILTERS) sum += AT(a + at) * AT(b + at);
+        FOR(lane, LANES) sums[c + lane] += sum[lane];
+    }
+}
+
+/* The second derivative of gamma / deviation, where the variance's is twice `variance_of_dot`. */
+static double scale_second(double gamma, double gamma_dot, double r, double r_dot, double variance_of_dot) {
+    return 2 * gamma_dot * r_dot + gamma * (3 * r_dot * r_dot / r - r * r * r * variance_of_dot);
+}
+
+static double block_second(const Block *block, const BlockTangent *own, const real *w, const real *v, real *term,
+                           Scratch *scratch, int images) {
+    int side = block->side;
+    double crossed[FILTERS] = {0}, squares[FILTERS] = {0}, moved[FILTERS] = {0}, total = 0;
+    conv(own->x_dot, own->filter_dot, term, scratch, images, side, side, 0);
+    add_products(own->z_grad, term, crossed, images, side);
+    add_products(own->z_dot, own->z_dot, squares, images, side);
+    add_products(own->active, own->pooled_dot, moved, images, side / 2);
+    FOR(c, FILTERS) {
+        double mean_dot = own->mean_dot[c], variance = squares[c] / ((double)images * side * side) - mean_dot * mean_dot;
+        double second = scale_second(w[SQUARE + c], v[SQUARE + c], block->inverse_deviation[c],
+                                     own->inverse_deviation_dot[c], variance);
+        total += 2 * crossed[c] + block->sign[c] * second * own->sums.scale[c]
+                 + 2 * own->scale_dot[c] * (moved[c] - mean_dot * own->sums.beta[c]);
+    }
+    return total;
+}
+
+/* In place of the second half: v . Hv alone, for one convolution a block instead of four. It is the sum, over the
+ * operations, of each one's own second derivative times the gradient of its result. */
+void curvature_along(const real *w, const real *v, const real *patch_mean, const real *patch_covariance, real *result,
+                     Network *network, Curvature *curvature, Scratch *scratch, int images, int side) {
+    double total = 0;
+    FOR(b, 3) {
+        int at = FIRST + b * LATER;
+        total += block_second(network->blocks + b, curvature->blocks + b, w + at, v + at, curvature->term, scratch, images);
+    }
+    FOR(c, FILTERS) {
+        const Fold *fold = network->folds + c;
+        const real *grad = curvature->folded_grad + c * PATCH;
+        FoldTangent own = fold_tangent(w, v, fold, c);
+        double variance = 0;
+        FOR(k, INPUTS) FOR(l, INPUTS) variance += own.taps_dot[k] * patch_covariance[k * INPUTS + l] * own.taps_dot[l];
+        double second = scale_second(w[FILTERS * INPUTS + c], v[FILTERS * INPUTS + c], fold->inverse_deviation,
+                                     own.inverse_deviation_dot, variance);
+        FOR(k, INPUTS)
+            total += (grad[k] - (double)grad[INPUTS] * patch_mean[k]) * (2 * own.taps_dot[k] * own.scale_dot + fold->taps[k] * second);
+    }
+    *result = total;
+}

@@ -9,8 +9,8 @@ typedef struct Scratch Scratch;
 
 /* ReLU(the winning corner + bias). With `choose`, records the winner; without, follows `choice`. */
 INLINE vec rectified_winner(const vec corner[4], vec bias, int8_t *choice, int choose) {
-    mask winner = choose ? largest_corner(corner) : load_choice(choice);
-    vec value = chosen_corner(corner, winner) + bias;
+    mask winner = choose ? (mask){0} : load_choice(choice);
+    vec value = (choose ? largest_corner(corner, &winner) : chosen_corner(corner, winner)) + bias;
     mask dead = choose ? value <= 0 : winner == DEAD; /* false for NaN, which must reach the loss */
     if (choose) store_choice(choice, (dead & DEAD) | (~dead & winner));
     return where(dead, (vec){0}, value);

@@ -27,8 +27,6 @@ class NativeKernels(PortableKernels):
     In bfloat16 the maps stay in float32. Only the convolutions' factors are narrowed, and only on a CPU with AMX.
     """
 
-    keeps_passes = True
-
     def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
         tiled = tiled_library(filters, channels) if dtype == torch.bfloat16 else None
         self.library = tiled or build(filters, channels, C_TYPES[dtype])

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from metasplit.models.kernels.native import NativeKernels
-from metasplit.models.kernels.protocol import Curvature, KeptPass, Kernels
+from metasplit.models.kernels.protocol import KeptPass, Kernels, Tangents
 
 
 class NativeChunks(Kernels):
     """Prepared images are (tasks, images, channels, rows, columns). All else is as the protocol has it."""
-
-    keeps_passes = True
 
     def __init__(self, filters: int, channels: int, dtype: torch.dtype) -> None:
         self._one, self._filters = NativeKernels(filters, channels, dtype), filters
@@ -83,8 +81,8 @@ class _Passes(KeptPass):
     def inductive(self, inputs: Tensor) -> Tensor:
         return _joined((one.inductive(own) for one, own in zip(self._passes, inputs, strict=True)), dim=1)
 
-    def curvature(self, grad: Tensor) -> Curvature:
-        each = [one.curvature(part) for one, part in zip(self._passes, self._parts(grad), strict=True)]
+    def tangents(self, grad: Tensor) -> Tangents:
+        each = [one.tangents(part) for one, part in zip(self._passes, self._parts(grad), strict=True)]
 
         def forward(direction: Tensor) -> Tensor:
             return _joined((one.forward(row) for one, row in zip(each, direction, strict=True)), dim=1)
@@ -93,7 +91,10 @@ class _Passes(KeptPass):
             for one, *own in zip(each, direction, self._parts(grad_change), product, strict=True):
                 one.backward(*own)
 
-        return Curvature(forward, backward)
+        def along(direction: Tensor) -> Tensor:
+            return _joined(one.along(row) for one, row in zip(each, direction, strict=True) if one.along)
+
+        return Tangents(forward, backward, along)
 
     def _parts(self, maps: Tensor) -> Sequence[Tensor]:
         return maps.chunk(len(self._passes), 1)

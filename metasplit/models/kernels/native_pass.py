@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from metasplit.models.kernels.memory import dense
-from metasplit.models.kernels.protocol import Curvature, KeptPass
+from metasplit.models.kernels.protocol import KeptPass, Tangents
 
 if TYPE_CHECKING:
     from metasplit.models.kernels.native import NativeKernels
@@ -34,7 +34,7 @@ class NativePass(KeptPass):
         kernels.call("body_inductive", x, maps, self._network, memory, kernels.scratch(), images, side)
         return maps
 
-    def curvature(self, grad: Tensor) -> Curvature:
+    def tangents(self, grad: Tensor) -> Tangents:
         def forward(direction: Tensor) -> Tensor:
             change = self._maps(len(self.maps))
             inputs = self._weights, direction.contiguous(), self._x, self._moments[0]
@@ -45,9 +45,15 @@ class NativePass(KeptPass):
             inputs = self._weights, direction.contiguous(), self._x, *self._moments, dense(grad_change)
             self._call("curvature_backward", *inputs, product, self._network, memory)
 
-        memory = self._memory(backward, self._kernels.library.curvature_bytes(*self._size))
+        def along(direction: Tensor) -> Tensor:
+            second = self._weights.new_empty(1, 1)
+            inputs = self._weights, direction.contiguous(), *self._moments
+            self._call("curvature_along", *inputs, second, self._network, memory)
+            return second
+
+        memory = self._memory(forward, self._kernels.library.curvature_bytes(*self._size))
         self._call("curvature_begin", self._x, dense(grad), self._network, memory)
-        return Curvature(forward, backward)
+        return Tangents(forward, backward, along)
 
     def _memory(self, owner: object, size: int) -> Tensor:
         """It serves another call once `owner` is gone."""

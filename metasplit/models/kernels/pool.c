@@ -17,9 +17,9 @@ void pool(const real *u, const real *z, real *pooled, int8_t *choice, double *su
             EACH_VECTOR(c, FILTERS) {
                 const real *below = u + 2 * column * FILTERS + c, *above = below - width * FILTERS;
                 vec corner[4] = {AT(above), AT(above + FILTERS), AT(below), AT(below + FILTERS)};
-                mask winner = choose ? largest_corner(corner) : load_choice(choice + c);
+                mask winner = choose ? (mask){0} : load_choice(choice + c);
+                AT(pooled + c) = choose ? largest_corner(corner, &winner) : chosen_corner(corner, winner);
                 if (choose) store_choice(choice + c, winner);
-                AT(pooled + c) = chosen_corner(corner, winner);
             }
             pooled += FILTERS, choice += FILTERS;
         }

@@ -10,48 +10,47 @@ from torch import Tensor
 from metasplit.meta.update import Update
 
 
-class Body(NamedTuple):
-    maps: Tensor
-    """What the last block gives."""
-    backward: Callable[[Tensor, Tensor], None]
-    """Takes the gradient of `maps`, and writes that of the blocks to the start of each task's row. Call it once."""
-
-
-class Curvature(NamedTuple):
-    """The two halves of the blocks' share in a product with a loss's Hessian. Each product calls both, in turn."""
+class Tangents(NamedTuple):
+    """The blocks' share in a product with a loss's Hessian. Each product calls `forward`, and then one of the others."""
 
     forward: Callable[[Tensor], Tensor]
     """From a direction of the weights to the change of the maps."""
     backward: Callable[[Tensor, Tensor, Tensor], None]
     """Takes the direction and the change of the maps' gradient, and writes the product to the start of each row."""
+    along: Callable[[Tensor], Tensor] | None = None
+    """From the direction to the maps' second derivative along it, dotted with their gradient: (tasks, 1)."""
 
 
-class KeptPass(ABC):
-    """A `Body` that keeps every block's maps, and so serves any number of uses."""
+class Body(ABC):
+    """A forward pass through the four blocks. Unless it is a `KeptPass`, nothing may follow `backward`."""
 
     maps: Tensor
+    """What the last block gives."""
 
     @abstractmethod
-    def is_at(self, weights: Tensor) -> bool:
-        """Whether the blocks have these weights, whatever the head. It reads values, so only a CPU keeps passes."""
-
-    @abstractmethod
-    def backward(self, grad: Tensor, gradient: Tensor) -> None: ...
+    def backward(self, grad: Tensor, gradient: Tensor) -> None:
+        """Takes the gradient of `maps`, and writes that of the blocks to the start of each task's row."""
 
     @abstractmethod
     def inductive(self, inputs: Tensor) -> Tensor:
         """The maps of other images, as `prepare` takes them, with this pass's statistics."""
 
     @abstractmethod
-    def curvature(self, grad: Tensor) -> Curvature:
+    def tangents(self, grad: Tensor) -> Tangents:
         """For a loss whose gradient at `maps` is `grad`."""
+
+
+class KeptPass(Body):
+    """It serves any number of uses."""
+
+    @abstractmethod
+    def is_at(self, weights: Tensor) -> bool:
+        """Whether the blocks have these weights, whatever the head. It reads values, so only a CPU keeps passes."""
 
 
 class Kernels(ABC):
     """Only `stem` is differentiable; `autograd` joins up the others."""
 
-    keeps_passes = False
-    """Whether `body` gives a `KeptPass`."""
     update: Update | None = None
     """A faster `meta.update.update` that is not differentiable."""
 
@@ -97,6 +96,6 @@ class Kernels(ABC):
         """
         return None
 
-    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body | KeptPass | None:
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body | None:
         """The same for the four blocks alone, under any head and loss."""
         return None

@@ -4,6 +4,9 @@
  * Feature maps are [image][row][column][channel]. Every kernel runs on the calling thread.
  */
 #pragma once
+#ifndef __clang__
+#pragma GCC optimize("no-predictive-commoning") /* it keeps pixels for later taps, and so spills the sums */
+#endif
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -42,16 +45,20 @@ INLINE void multiply(int rows, int vectors, int depth, const real *a, int a_row,
     }
 }
 
-/* Which corner of a 2x2 window is largest: the first on a tie, as in PyTorch. */
-INLINE mask largest_corner(const vec corner[4]) {
-    vec best = corner[0];
-    mask choice = {0};
-    UNROLLED(k, 3) {
-        mask better = corner[k + 1] > best;
-        best = where(better, corner[k + 1], best);
-        choice = (better & (k + 1)) | (~better & choice);
-    }
-    return choice;
+/* `a`, unless `b` is larger. */
+INLINE vec larger(vec a, vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if (LANES == 8) return (vec)_mm256_max_ps((__m256)b, (__m256)a);
+#endif
+    return where(b > a, b, a);
+}
+
+/* The largest corner of a 2x2 window, and which it is: the first on a tie, as in PyTorch. */
+INLINE vec largest_corner(const vec corner[4], mask *choice) {
+    vec upper = larger(corner[0], corner[1]), lower = larger(corner[2], corner[3]);
+    mask below = lower > upper, right = (below & (corner[3] > corner[2])) | (~below & (corner[1] > corner[0]));
+    *choice = -(below + below + right); /* true is -1 */
+    return larger(upper, lower);
 }
 
 /* The chosen corner, or zero where the choice names none. */

@@ -1,127 +1,144 @@
-/* Padded 3x3 convolution from FILTERS to FILTERS channels, by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016).
+/* Padded 3x3 convolution from FILTERS to FILTERS channels, by Winograd's method.
  *
- * A 4x4 tile of output is A'[(G w G') . (B' x B)]A: 36 products for each pair of channels, where the direct sum has 144.
+ * An m x m tile of output is A'[(G w G') . (B' x B)]A, which takes (m + 2)^2 products for each pair of channels. That is
+ * 2.25 a pixel at m = 4 and 1.78 at m = 6, where the direct sum takes 9.
  */
 #include "kernels.h"
+#include "winograd.h"
 
 enum {
-    TILES = 24,                   /* transformed together, so that all three buffers stay in the L2 cache */
-    PLANE = TILES * FILTERS + 16, /* the padding keeps the 36 planes off each other's cache sets */
+    TILES = 24,                   /* transformed together, so that their planes stay in the L2 cache */
+    PLANE = TILES * FILTERS + 16, /* the padding keeps the planes off each other's cache sets */
     MATRIX = FILTERS * FILTERS + 16,
-    AHEAD = 10, /* columns to the right of a square, whose pixels are fetched while it is transformed */
+    WIDEST = 8, /* m + 2 */
+    PLANES = WIDEST * WIDEST,
+    TILE_ROWS = REGISTERS > 16 ? 8 : 6, /* multiplied together */
+    FETCH = VECTOR_BYTES / 8,           /* cache lines for each block of a product */
 };
 
-struct Scratch { real filter[36 * MATRIX], sums[36 * MATRIX], input[36 * PLANE], output[36 * PLANE], taps[9 * MATRIX]; };
-typedef struct { int height, width, rows, columns; } Grid;
+struct Scratch {
+    real filter[PLANES * MATRIX], sums[PLANES * MATRIX], input[PLANES * PLANE], output[PLANES * PLANE], taps[9 * MATRIX];
+};
+typedef struct { int height, width, m, rows, columns, planes; } Grid;
 
 const size_t scratch_bytes = sizeof(Scratch);
 
-/* y = B'x, A'x, Ax, Gx and G'x, along one axis. */
-INLINE void apply_bt(const vec *x, vec *y) {
-    vec a = x[4] - 4 * x[2], b = x[3] - 4 * x[1], c = x[4] - x[2], d = x[3] - x[1];
-    y[0] = 4 * x[0] - 5 * x[2] + x[4];
-    y[1] = a + b, y[2] = a - b, y[3] = c + 2 * d, y[4] = c - 2 * d;
-    y[5] = 4 * x[1] - 5 * x[3] + x[5];
+INLINE Grid tiled(int height, int width, int m) {
+    return (Grid){height, width, m, (height + m - 1) / m, (width + m - 1) / m, (m + 2) * (m + 2)};
 }
 
-INLINE void apply_at(const vec *x, vec *y) {
-    vec a = x[1] + x[2], b = x[1] - x[2], c = x[3] + x[4], d = x[3] - x[4];
-    y[0] = x[0] + a + c, y[1] = b + 2 * d, y[2] = a + 4 * c, y[3] = b + 8 * d + x[5];
+/* The larger tile has dearer transforms, of the filter too, so it must save some products in each image. */
+static Grid grid_of(int height, int width) {
+    Grid small = tiled(height, width, 4), large = tiled(height, width, 6);
+    return (large.rows * large.columns + 2) * large.planes < small.rows * small.columns * small.planes ? large : small;
 }
 
-INLINE void apply_a(const vec *x, vec *y) {
-    vec a = x[0] + x[2], b = x[1] + x[3], c = x[0] + 4 * x[2], d = 2 * x[1] + 8 * x[3];
-    y[0] = x[0], y[1] = a + b, y[2] = a - b, y[3] = c + d, y[4] = c - d, y[5] = x[3];
-}
-
-INLINE void apply_g(const vec *x, vec *y) {
-    vec a = x[0] + x[2], b = x[0] + 4 * x[2];
-    y[0] = x[0] / 4, y[1] = (a + x[1]) / -6, y[2] = (a - x[1]) / -6;
-    y[3] = (b + 2 * x[1]) / 24, y[4] = (b - 2 * x[1]) / 24, y[5] = x[2];
-}
-
-INLINE void apply_gt(const vec *x, vec *y) {
-    vec a = (x[1] + x[2]) / 6, b = (x[3] + x[4]) / 24;
-    y[0] = x[0] / 4 - a + b, y[1] = (x[2] - x[1]) / 6 + (x[3] - x[4]) / 12, y[2] = 4 * b - a + x[5];
-}
-
-/* Transforms a square of side `from` into one of side `to`; i and j are the row and column in LOAD and STORE. */
-#define TRANSFORM(apply, from, to, LOAD, STORE) do { \
-        vec half[6][6], in[6], out[6]; \
-        UNROLLED(j, from) { UNROLLED(i, from) in[i] = LOAD; apply(in, out); UNROLLED(i, to) half[i][j] = out[i]; } \
-        UNROLLED(i, to) { apply(half[i], out); UNROLLED(j, to) STORE = out[j]; } \
+/* Runs a statement with the tile's size as a constant, m. */
+#define WITH_M(grid, ...) do { \
+        if (grid.m == 4) { enum { m = 4 }; __VA_ARGS__; } else { enum { m = 6 }; __VA_ARGS__; } \
     } while (0)
 
-INLINE Grid grid_of(int height, int width) { return (Grid){height, width, (height + 3) / 4, (width + 3) / 4}; }
+/* Transforms a square of side `from` into one of side `to`. SOURCE and TARGET point to the channels of row i, column j. */
+#define TRANSFORM(apply, from, to, SOURCE, TARGET) do { \
+        _Alignas(64) real half[to][from][FILTERS]; \
+        vec in[WIDEST], out[WIDEST]; \
+        FOR(j, from) { \
+            const real *source[from]; \
+            UNROLLED(i, from) source[i] = SOURCE; \
+            EACH_VECTOR(c, FILTERS) { \
+                UNROLLED(i, from) in[i] = AT(source[i] + c); \
+                apply(m, in, out); \
+                UNROLLED(i, to) AT(half[i][j] + c) = out[i]; \
+            } \
+        } \
+        FOR(i, to) { \
+            real *target[to]; \
+            UNROLLED(j, to) target[j] = TARGET; \
+            EACH_VECTOR(c, FILTERS) { \
+                UNROLLED(j, from) in[j] = AT(half[i][j] + c); \
+                apply(m, in, out); \
+                UNROLLED(j, to) AT(target[j] + c) = out[j]; \
+            } \
+        } \
+    } while (0)
 
-typedef struct { ptrdiff_t first, row; int top, left, whole; } Square;
+typedef struct { ptrdiff_t first, row; int top, left; } Square;
 
 /* A tile's square, starting `border` outside it. */
 INLINE Square locate(Grid grid, int tile, int border) {
-    int top = tile / grid.columns % grid.rows * 4 - border, left = tile % grid.columns * 4 - border, side = 4 + 2 * border;
+    int top = tile / grid.columns % grid.rows * grid.m - border, left = tile % grid.columns * grid.m - border;
     ptrdiff_t first_row = (ptrdiff_t)(tile / grid.columns / grid.rows) * grid.height + top;
-    int whole = top >= 0 && left >= 0 && top + side <= grid.height && left + side <= grid.width;
-    return (Square){(first_row * grid.width + left) * FILTERS, grid.width * FILTERS, top, left, whole};
+    return (Square){(first_row * grid.width + left) * FILTERS, grid.width * FILTERS, top, left};
 }
-
-INLINE ptrdiff_t offset(Square square, int i, int j) { return square.first + i * square.row + j * FILTERS; }
 
 /* The pixel in row i and column j of a square, or `outside` if that lies beyond the image. */
 INLINE real *pixel(const real *map, Grid grid, Square square, int i, int j, const real *outside) {
     int inside = ((unsigned)(square.top + i) < (unsigned)grid.height) & ((unsigned)(square.left + j) < (unsigned)grid.width);
-    return (real *)(inside ? map + offset(square, i, j) : outside);
+    return (real *)(inside ? map + square.first + i * square.row + j * FILTERS : outside);
+}
+
+/* A part of the pixels that a run of tiles covers. The products fetch these for the transforms that follow them. */
+typedef struct { const char *next, *end; } Ahead;
+
+static Ahead ahead_of(const real *map, Grid grid, int first, int total) {
+    if (first >= total) return (Ahead){0};
+    Square from = locate(grid, first, 0), to = locate(grid, first + TILES < total ? first + TILES : total - 1, 0);
+    return (Ahead){(const char *)(map + from.first), (const char *)(map + to.first + (grid.m + 1) * to.row)};
+}
+
+INLINE void fetch(Ahead *ahead) {
+    if (ahead->next >= ahead->end) return;
+    UNROLLED(line, FETCH) __builtin_prefetch(ahead->next + 64 * line, 0, 2);
+    ahead->next += FETCH * 64;
 }
 
 static const real ZEROS[FILTERS];
 
-#define PLANES(planes) AT(planes + (6 * i + j) * PLANE + t * FILTERS + c)
-#define TRANSFORM_TILES(apply, side, map, planes) FOR(t, count) { \
-        Square square = locate(grid, first + t, (side - 4) / 2); \
-        UNROLLED(i, 4) EACH_VECTOR(c, 4 * FILTERS) __builtin_prefetch(map + offset(square, i + side - 4, AHEAD) + c); \
-        if (square.whole) EACH_VECTOR(c, FILTERS) TRANSFORM(apply, side, 6, AT(map + offset(square, i, j) + c), PLANES(planes)); \
-        else EACH_VECTOR(c, FILTERS) TRANSFORM(apply, side, 6, AT(pixel(map, grid, square, i, j, ZEROS) + c), PLANES(planes)); \
-    }
+#define OF_TILE(planes) (planes + ((m + 2) * i + j) * PLANE + t * FILTERS)
+#define OF_ROW(matrices) (matrices + ((m + 2) * i + j) * MATRIX + row * FILTERS)
+#define TAPS_OF_ROW (scratch->taps + ((3 * i + j) * FILTERS + row) * FILTERS)
 
-static void transform_filter(const real *w, Scratch *scratch, int transposed) {
-    real *taps = scratch->taps;
+static void transform_filter(const real *w, Grid grid, Scratch *scratch, int transposed) {
     FOR(o, FILTERS) FOR(in, FILTERS) FOR(k, 9) {
         int to = transposed ? ((8 - k) * FILTERS + o) * FILTERS + in : (k * FILTERS + in) * FILTERS + o;
-        taps[to] = w[(o * FILTERS + in) * 9 + k];
+        scratch->taps[to] = w[(o * FILTERS + in) * 9 + k];
     }
-    EACH_VECTOR(c, FILTERS * FILTERS)
-        TRANSFORM(apply_g, 3, 6, AT(taps + (3 * i + j) * FILTERS * FILTERS + c), AT(scratch->filter + (6 * i + j) * MATRIX + c));
+    FOR(row, FILTERS) WITH_M(grid, TRANSFORM(apply_g, 3, m + 2, TAPS_OF_ROW, OF_ROW(scratch->filter)));
 }
 
 static void transform_inputs(const real *x, Grid grid, int first, int count, Scratch *scratch) {
-    if (count < TILES) memset(scratch->input, 0, sizeof scratch->input); /* the product rounds the tiles up */
-    TRANSFORM_TILES(apply_bt, 6, x, scratch->input);
+    FOR(t, count) {
+        Square square = locate(grid, first + t, 1);
+        WITH_M(grid, TRANSFORM(apply_bt, m + 2, m + 2, pixel(x, grid, square, i, j, ZEROS), OF_TILE(scratch->input)));
+    }
+    if (count % TILE_ROWS) FOR(p, grid.planes) /* the product rounds the tiles up */
+        memset(scratch->input + p * PLANE + count * FILTERS, 0, (TILE_ROWS - count % TILE_ROWS) * FILTERS * sizeof(real));
 }
 
 /* From the transformed inputs and filter to these tiles of y. */
-static void apply_filter(real *y, Grid grid, int first, int count, Scratch *scratch) {
-    enum { ROWS = REGISTERS > 16 ? 8 : 6 };
-    FOR(p, 36) for (int t = 0; t < count; t += ROWS) for (int c = 0; c < FILTERS; c += PAIR * LANES) {
-        vec sum[ROWS][2] = {0};
-        multiply(ROWS, PAIR, FILTERS, scratch->input + p * PLANE + t * FILTERS, FILTERS, 1,
+static void apply_filter(real *y, Grid grid, int first, int count, Scratch *scratch, Ahead ahead, Ahead other) {
+    FOR(p, grid.planes) for (int t = 0; t < count; t += TILE_ROWS) for (int c = 0; c < FILTERS; c += PAIR * LANES) {
+        vec sum[TILE_ROWS][2] = {0};
+        fetch(&ahead), fetch(&other);
+        multiply(TILE_ROWS, PAIR, FILTERS, scratch->input + p * PLANE + t * FILTERS, FILTERS, 1,
                  scratch->filter + p * MATRIX + c, FILTERS, sum);
-        UNROLLED(i, ROWS) UNROLLED(j, PAIR) AT(scratch->output + p * PLANE + (t + i) * FILTERS + c + j * LANES) = sum[i][j];
+        UNROLLED(i, TILE_ROWS) UNROLLED(j, PAIR) AT(scratch->output + p * PLANE + (t + i) * FILTERS + c + j * LANES) = sum[i][j];
     }
     real discarded[FILTERS];
     FOR(t, count) {
         Square square = locate(grid, first + t, 0);
-        if (square.whole) EACH_VECTOR(c, FILTERS) TRANSFORM(apply_at, 6, 4, PLANES(scratch->output), AT(y + offset(square, i, j) + c));
-        else EACH_VECTOR(c, FILTERS) TRANSFORM(apply_at, 6, 4, PLANES(scratch->output), AT(pixel(y, grid, square, i, j, discarded) + c));
+        WITH_M(grid, TRANSFORM(apply_at, m + 2, m, OF_TILE(scratch->output), pixel(y, grid, square, i, j, discarded)));
     }
 }
 
 /* y = w * x for w[out][in][3][3]; with `transposed`, the gradient with respect to x instead. */
 void conv(const real *x, const real *w, real *y, Scratch *scratch, int images, int height, int width, int transposed) {
-    transform_filter(w, scratch, transposed);
     Grid grid = grid_of(height, width);
+    transform_filter(w, grid, scratch, transposed);
     for (int first = 0, total = images * grid.rows * grid.columns; first < total; first += TILES) {
         int count = total - first < TILES ? total - first : TILES;
         transform_inputs(x, grid, first, count, scratch);
-        apply_filter(y, grid, first, count, scratch);
+        apply_filter(y, grid, first, count, scratch, ahead_of(x, grid, first + TILES, total), ahead_of(y, grid, first, total));
     }
 }
 
@@ -130,24 +147,27 @@ void conv(const real *x, const real *w, real *y, Scratch *scratch, int images, i
 void conv_backward(const real *x, const real *w, const real *dy, real *dx, real *dw, Scratch *scratch,
                    int images, int height, int width) {
     enum { ROWS = REGISTERS / 4 };
-    if (w) transform_filter(w, scratch, 1);
-    memset(scratch->sums, 0, sizeof scratch->sums);
     Grid grid = grid_of(height, width);
+    if (w) transform_filter(w, grid, scratch, 1);
+    memset(scratch->sums, 0, grid.planes * MATRIX * sizeof(real));
     for (int first = 0, total = images * grid.rows * grid.columns; first < total; first += TILES) {
         int count = total - first < TILES ? total - first : TILES;
         transform_inputs(dy, grid, first, count, scratch);
-        TRANSFORM_TILES(apply_a, 4, x, scratch->output);
-        FOR(p, 36) for (int o = 0; o < FILTERS; o += ROWS) for (int c = 0; c < FILTERS; c += PAIR * LANES) {
+        FOR(t, count) {
+            Square square = locate(grid, first + t, 0);
+            WITH_M(grid, TRANSFORM(apply_a, m, m + 2, pixel(x, grid, square, i, j, ZEROS), OF_TILE(scratch->output)));
+        }
+        Ahead ahead = ahead_of(x, grid, first + TILES, total);
+        FOR(p, grid.planes) for (int o = 0; o < FILTERS; o += ROWS) for (int c = 0; c < FILTERS; c += PAIR * LANES) {
             vec sum[ROWS][2] = {0};
+            fetch(&ahead);
             multiply(ROWS, PAIR, count, scratch->input + p * PLANE + o, 1, FILTERS, scratch->output + p * PLANE + c, FILTERS, sum);
             UNROLLED(i, ROWS) UNROLLED(j, PAIR) AT(scratch->sums + p * MATRIX + (o + i) * FILTERS + c + j * LANES) += sum[i][j];
         }
-        if (w) apply_filter(dx, grid, first, count, scratch);
+        if (w) apply_filter(dx, grid, first, count, scratch, ahead_of(dy, grid, first + TILES, total), ahead_of(dx, grid, first, total));
     }
-    real *taps = scratch->taps;
-    EACH_VECTOR(c, FILTERS * FILTERS)
-        TRANSFORM(apply_gt, 6, 3, AT(scratch->sums + (6 * i + j) * MATRIX + c), AT(taps + (3 * i + j) * FILTERS * FILTERS + c));
-    FOR(cell, FILTERS * FILTERS) FOR(k, 9) dw[cell * 9 + k] = taps[(8 - k) * FILTERS * FILTERS + cell];
+    FOR(row, FILTERS) WITH_M(grid, TRANSFORM(apply_gt, m + 2, 3, OF_ROW(scratch->sums), TAPS_OF_ROW));
+    FOR(cell, FILTERS * FILTERS) FOR(k, 9) dw[cell * 9 + k] = scratch->taps[(8 - k) * FILTERS * FILTERS + cell];
 }
 
 void conv_weight_grad(const real *x, const real *dy, real *dw, Scratch *scratch, int images, int height, int width) {

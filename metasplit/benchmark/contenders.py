@@ -96,6 +96,7 @@ def training_contenders(workloads: dict[str, Workload], threads: int) -> dict[st
         return workload.step.tasks(range(first, first + count))
 
     def ours(own: Workload) -> Contender:
+        own.step.note_start(state.w0)
         return Contender(lambda: own.step(state, next(steps)), workload=own)
 
     def theirs(loop: PlainLoop) -> Contender:

@@ -10,7 +10,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from metasplit.benchmark import contenders, vectors
@@ -18,14 +17,11 @@ from metasplit.benchmark.contenders import OURS
 from metasplit.benchmark.floor import peak_multiply_adds
 from metasplit.benchmark.pretraining import pretraining_contenders, pretraining_passes
 from metasplit.benchmark.race import race
-from metasplit.benchmark.workload import Workload
+from metasplit.benchmark.workload import Workload, noise
 from metasplit.config.checks import check_memory
 from metasplit.config.components import build_components, hardware_of
 from metasplit.config.composition import compose
 from metasplit.config.settings import Settings
-from metasplit.data.checksums import DIGEST_BYTES
-from metasplit.data.store import SPLITS, Item, Store, write_store
-from metasplit.data.store_episodes import StoreEpisodes
 from metasplit.errors import MetasplitError
 from metasplit.runs.results import versions
 from metasplit.runtime.hardware import resolve_device
@@ -153,7 +149,7 @@ def _checked(settings: Settings, options: BenchmarkSettings) -> Settings:
 
 def _workloads(settings: Settings, folder: Path) -> dict[str, Workload]:
     """The settings as they are and, on a GPU, each other choice of kernels and graphs."""
-    episodes = _noise(settings, folder)
+    episodes = noise(settings, folder)
     components = build_components(settings)
     workloads, used = {OURS: Workload(components, episodes)}, components.hardware.kernels
     if components.hardware.device.type == "cuda":
@@ -176,21 +172,6 @@ def _gpu_kernels(settings: Settings) -> list[str]:
     return ["triton", "portable"]
 
 
-def _noise(settings: Settings, folder: Path) -> StoreEpisodes:
-    """A store of noise: the time does not depend on what the pictures show."""
-    rng, shape = np.random.default_rng(0), (settings.data.size, settings.data.size, 3)
-    classes = {
-        str(index): settings.shot + max(4, settings.eval.test_queries) for index in range(2 * settings.train_shape[0])
-    }
-
-    def images() -> Iterator[Item]:
-        for _ in range(len(SPLITS) * sum(classes.values())):
-            yield Item("noise", rng.integers(0, 256, shape, np.uint8), rng.bytes(DIGEST_BYTES))
-
-    write_store(folder, dict.fromkeys(SPLITS, classes), images(), {"form": "noise"})
-    return StoreEpisodes(Store(folder), settings.data)
-
-
 def _agreement(settings: Settings, folder: Path, threads: int) -> dict[str, dict[str, float]]:
     small = replace(settings.data, size=min(settings.data.size, 32))
     compute = replace(settings.compute, kernels="portable") if _needs_portable(settings) else settings.compute
@@ -205,7 +186,7 @@ def _needs_portable(settings: Settings) -> bool:
 
 
 def _check(settings: Settings, folder: Path, threads: int) -> dict[str, float]:
-    workload = Workload(build_components(settings), _noise(settings, folder))
+    workload = Workload(build_components(settings), noise(settings, folder))
     with workload.running():
         torch.set_num_threads(threads)
         distances = contenders.disagreement(workload)

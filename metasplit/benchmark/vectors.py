@@ -95,6 +95,7 @@ def race(workload: Workload, threads: int, repeats: int) -> Iterator[dict[str, A
     """Whole steps, and a whole test, each with its sampling."""
     settings, device, numbers = workload.settings, workload.hardware.device, itertools.count()
     state, episodes = workload.step.initial_state(), settings.eval.episodes
+    workload.step.note_start(state.w0)
     vectors = torch.randn(CLASSES, EXAMPLES, FEATURES).to(state.w0)
     loop = BatchedLoop(vectors, settings, workload.components.algorithm.n1)
     timed: dict[tuple[str, int], dict[str, Callable[[], object]]] = {

@@ -1,7 +1,7 @@
 """usage: metasplit inspect_kernels [key=value ...]
 
 Compiles every Triton kernel for these compute capabilities, and prints its registers and shared memory. It also
-counts the launches and bytes of one gradient. It needs no GPU, and fails if a kernel spills."""
+counts the launches of a gradient and of a step. It needs no GPU, and fails if a kernel spills."""
 
 import itertools
 import os
@@ -18,7 +18,7 @@ from metasplit.schema import Listed, PositiveCount, Range, Section
 
 @dataclass(frozen=True)
 class InspectionSettings(Section):
-    capabilities: Listed[Annotated[int, Range(80, 129)]] = (80, 90)
+    capabilities: Listed[Annotated[int, Range(80, 129)]] = (80, 86, 89, 90)
     filters: Listed[Literal[32, 64]] = (32, 64)
     channels: Literal[1, 3] = 3
     size: Annotated[int, Range(16, 1024)] = 84
@@ -45,5 +45,7 @@ def main(arguments: Sequence[str]) -> None:
             f"One gradient of {options.images} images at {shape.size}×{shape.size} with {shape.filters} filters: "
             f"{len(launches)} launches, {sum(launch.bytes for launch in launches) / 1e6:.0f} MB (counted)."
         )
+    for method in ("train-train", "train-val"):
+        print(f"One step of {method} at the default recipe: {counts.step_launches(method)} launches (counted).")
     if spilling:
         raise MetasplitError(f"These kernels spill registers: {', '.join(spilling)}. Give them smaller tiles.")

@@ -14,16 +14,20 @@ def descend(task: Task, w0: Tensor, differentiable: bool) -> tuple[Tensor, Tenso
     """The weights after the steps and, for a full batch, the lowest objective met before the last."""
     loop = task.loop
     count = minibatch_size(loop, task.inner.size)
-    guarded = loop.safeguard and count is None and not differentiable
+    is_plain = count is None and not differentiable
+    guarded = loop.safeguard and is_plain
     objective = task.inner.of_head(w0) if task.head_only and task.adapted is not None else task.inner
     advance = update if differentiable or w0.requires_grad else task.update
     moment, earlier = _adams_start(task, w0)
     # A node of its own, or the first gradient would go through the features.
     descent = Descent(w0.view_as(w0), moment)
+    shortcuts = list(objective.behind_zero_head(w0)) if is_plain and w0 is task.zero_headed else []
     for number in range(loop.steps):
         batch = objective if count is None else objective.window(number * count, count)
         weights = descent.weights
-        loss, gradient = _with_graph(batch, weights) if differentiable else batch.loss_and_gradient(weights)
+        fast = shortcuts.pop(0) if shortcuts else batch.loss_and_gradient
+        loss, gradient = _with_graph(batch, weights) if differentiable else fast(weights)
+        del fast  # a shortcut holds a pass's memory
         if task.adapted is not None:
             gradient = gradient * task.adapted
         step = Step(number, loop.lr, task.lam, guarded, earlier)

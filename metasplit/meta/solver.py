@@ -17,7 +17,7 @@ class Solution(NamedTuple):
 
 
 def conjugate_gradient(matrix: Curvature, target: Tensor, steps: int, with_residual: bool = True) -> Solution:
-    """Solves A·v = target for each row, from v = 0, in exactly `steps` steps. The last needs no product but for the residual.
+    """Solves A·v = target for each row, from v = 0, in exactly `steps` steps. Only the residual needs a last product.
 
     A row that has converged or met non-positive curvature keeps its last iterate. With no iterate, v = target.
     """

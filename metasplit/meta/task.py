@@ -1,6 +1,6 @@
 """What a method receives and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -70,6 +70,12 @@ class Objective(Protocol):
     def loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Faster than differentiating `loss`, and not differentiable."""
 
+    def behind_zero_head(self, w0: Tensor) -> Sequence[Callable[[Tensor], tuple[Tensor, Tensor]]]:
+        """Shortcuts, where there are any, to `loss_and_gradient` in the first steps from a w0 whose head is zero.
+
+        No gradient passes such a head. So the first step needs no backward pass, and the second no forward one.
+        """
+
     def gradient(self, weights: Tensor) -> Tensor:
         """The gradient of `loss`: differentiable if `weights` requires a gradient, and otherwise the fast one."""
 
@@ -105,6 +111,8 @@ class Task:
     """One update of the inner loop. A model's kernels may have a faster one, which is not differentiable."""
     carried: CarriedMoment | None = None
     """With `inner.optimizer=adam-carried`. The inner loop reads and writes it, so a method need not."""
+    zero_headed: Tensor | None = None
+    """w0 itself, if its head is known to be zero. A method may start the inner loop from other weights."""
     is_logged: bool = True
     """If not, nothing reads the outcome's metrics."""
 

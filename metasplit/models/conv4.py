@@ -15,7 +15,7 @@ from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.kernels.native_chunks import NativeChunks
 from metasplit.models.kernels.portable import PortableKernels
-from metasplit.models.kernels.protocol import Body, KeptPass, Kernels
+from metasplit.models.kernels.protocol import Body, Kernels
 from metasplit.models.own_module.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
 from metasplit.models.prior import BATCH, BATCHES, FEATURE_MEAN, Prior, statistics_over
@@ -36,7 +36,7 @@ class PreparedImages:
     patch_mean: Tensor
     patch_covariance: Tensor
     count: int
-    latest: KeptPass | None = None
+    latest: Body | None = None
 
 
 def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype, chunk: int | None = None) -> Kernels:
@@ -103,8 +103,7 @@ class Conv4(Model):
     ) -> Tensor | None:
         if (body := self._body(vector, batch)) is None:
             return None
-        maps = FusedBody.apply(vector, body, lambda again: self._blocks(unflatten(again), batch)[0])
-        return _as_features(maps, vector)
+        return FusedBody.apply(vector, body, lambda again: self.features(unflatten(again), batch))
 
     def fused_inductive_features(self, vector: Tensor, inputs: Tensor, support: PreparedImages) -> Tensor | None:
         body = self._body(vector, support)
@@ -160,15 +159,14 @@ class Conv4(Model):
         self.load_fixed_state(state)
 
     def _body(self, vector: Tensor, batch: PreparedImages) -> Body | None:
-        """Behind a zero head the first inner step leaves the blocks as they are, so one pass serves two steps."""
+        """One pass at the adapted weights serves the features' centre, the inductive statistics and the curvature."""
         if self.prior:  # the fused kernels know only a batch's own statistics
             return None
         if batch.latest and batch.latest.is_at(vector):
             return batch.latest
         batch.latest = None  # so that its memory serves the next
-        body = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
-        batch.latest = body if isinstance(body, KeptPass) else None
-        return body
+        batch.latest = self._kernels.body(vector.detach(), batch.pixels, batch.patch_mean, batch.patch_covariance)
+        return batch.latest
 
     def _blocks(
         self, weights: Weights, batch: PreparedImages, given: Statistics | None = None

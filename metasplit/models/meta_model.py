@@ -45,7 +45,7 @@ class MetaModel:
         """`dtype` is that of the activations."""
         self.algorithm, self.model, self.way, self.device = algorithm, model, way, device
         self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
-        self._learns_head, self._is_projection_on_zero_head = learn_head, False
+        self._learns_head = learn_head
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         w0 = self._flatten(template)
@@ -144,7 +144,7 @@ class MetaModel:
         """A shortcut, where there is one, to the sum of the tasks' gradients. It needs a head of w0 that is zero."""
         algorithm, length, rule = self.algorithm, self._network.transforms.length, type(self.algorithm.method)
         is_exact = rule in (Envelope, Implicit) and not algorithm.head.takes_steps
-        if not (is_exact and length and self._is_projection_on_zero_head):
+        if not (is_exact and length and isinstance(self.model, Projection)):
             return None
         x, projection = self.model.prepare(inputs), self.layout.unflatten(parameters)[PROJECTION]
         wanted = self.objective(inputs, targets).residuals(x.new_zeros(*x.shape[:2], self.way, dtype=torch.float64))
@@ -154,11 +154,10 @@ class MetaModel:
             self.layout.unflatten(gradient)[PROJECTION].add_(own, alpha=1 / len(algorithm.splits))
         return gradient
 
-    def note_start(self, parameters: Tensor) -> None:
-        """Reads the parameters that training starts from, since no step may read a value back."""
-        if isinstance(self.model, Projection) and not self._learns_head:
-            weights = self.layout.unflatten(parameters[: self.layout.size])
-            self._is_projection_on_zero_head = not any(weights[name].any() for name in self.model.head)
+    def keeps_zero_head(self, parameters: Tensor) -> bool:
+        """Whether the head is zero at these parameters and is not learned. It reads values back."""
+        weights = self.layout.unflatten(parameters[: self.layout.size])
+        return not (self._learns_head or any(weights[name].any() for name in self.model.head))
 
     def gradient_of(self, outcome: Outcome) -> Tensor:
         """Each task's gradient for w0 and the method's state."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -113,13 +114,19 @@ class ModelObjective:
         is_whole = self._network.is_the_model and self.backbone.fixed_at is None
         if is_whole and (fused := self._model.fused_gradient(weights, self.backbone.prepared, self.targets)):
             return fused
-        if self._network.has_centred_head and self.size and not self.backbone.runs_once:
-            return self._centred_loss_and_gradient(weights.detach())
+        if self._has_closed_form:
+            return self._centred_gradient(*self._centred_features(weights), weights)
         with torch.enable_grad():
             weights = weights.detach().requires_grad_()
             outputs = self.outputs(weights) if is_whole else linear_head(self.features(weights), *self.head(weights))
             loss = self.loss_of(outputs)
             return loss.detach(), torch.autograd.grad(loss.sum(), weights)[0]
+
+    def behind_zero_head(self, w0: Tensor) -> list[Callable[[Tensor], tuple[Tensor, Tensor]]]:
+        if not self._has_closed_form:
+            return []
+        centred, leaf = self._centred_features(w0)
+        return [functools.partial(self._centred_gradient, centred, source) for source in (None, leaf)]
 
     def gradient(self, weights: Tensor) -> Tensor:
         if weights.requires_grad:
@@ -176,13 +183,24 @@ class ModelObjective:
         fixed._support = self._support and self._support.of_head(w0)
         return fixed
 
-    def _centred_loss_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            leaf = weights.detach().requires_grad_()
-            own = self.backbone.features(leaf)
-            centred = own - (self._support.backbone.features(leaf) if self._support else own).mean(1, keepdim=True)
-        head = self._centred_head(centred.detach(), weights)
-        (gradient,) = torch.autograd.grad(centred, leaf, head.centred_grad)
+    @property
+    def _has_closed_form(self) -> bool:
+        return self._network.has_centred_head and self.size > 0 and not self.backbone.runs_once
+
+    @torch.enable_grad()
+    def _centred_features(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """With the leaf that their graph starts from."""
+        leaf = weights.detach().requires_grad_()
+        own = self.backbone.features(leaf)
+        return own - (self._support.backbone.features(leaf) if self._support else own).mean(1, keepdim=True), leaf
+
+    def _centred_gradient(self, centred: Tensor, leaf: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Under the head of `weights`. Without `leaf`, the backbone's gradient is taken to be zero."""
+        head = self._centred_head(centred.detach(), weights.detach())
+        if leaf is None:
+            gradient = weights.new_zeros(weights.shape)
+        else:
+            (gradient,) = torch.autograd.grad(centred, leaf, head.centred_grad)
         for part, value in zip(self.head(gradient), (head.matrix_grad, head.bias_grad), strict=True):
             cast(Tensor, part).copy_(value)
         return head.loss, gradient

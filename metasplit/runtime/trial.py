@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from metasplit.meta.solver import hessian_product
+from metasplit.meta.solver import autograd_hessian_product, hessian_product
 from metasplit.meta.update import Descent, Step, update
 from metasplit.models.conv4 import Conv4, Conv4Shape
 from metasplit.models.kernels.portable import PortableKernels
@@ -18,7 +18,7 @@ from metasplit.models.layout import Layout
 from metasplit.models.objective import ModelObjective, Network
 from metasplit.runtime.graphs import CudaCapture
 
-CONTINUOUS = ("output", "inductive output", "loss", "inner update")
+CONTINUOUS = ("output", "inductive output", "traced output", "loss", "inner update")
 # A derivative jumps where rounding flips a ReLU or a pooling window. That strikes tasks at random, while a wrong
 # kernel spoils them all, or some badly. So the best task must be close, and the worst not far.
 CLOSE, BEST_TASK, WORST_TASK = 2e-4, 3e-3, 0.25
@@ -82,10 +82,12 @@ class Trial:
             return {"loss": loss, "gradient": gradient}
         return {
             "output": objective.outputs(weights),
-            "inductive output": objective.outputs(weights, objective),  # through the primitives, not the fused body
+            "inductive output": objective.outputs(weights, objective),
+            "traced output": objective.outputs(weights.clone().requires_grad_()).detach(),  # through the primitives
             "loss": loss,
             "gradient": gradient,
             "Hessian-vector product": hessian_product(objective, weights)(direction),
+            "traced Hessian-vector product": autograd_hessian_product(objective, weights)(direction),
             "inner update": _updates(kernels, weights, direction),
         }
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,13 +20,18 @@ from metasplit.training.optimizer import OuterOptimizer, OuterState, muon, outer
 
 
 def summed_gradients(
-    meta_model: MetaModel, parameters: Tensor, inputs: Tensor, targets: Tensor, diagnose: bool = False
+    meta_model: MetaModel,
+    parameters: Tensor,
+    inputs: Tensor,
+    targets: Tensor,
+    diagnose: bool = False,
+    zero_head: bool = False,
 ) -> Figures:
     """The outer "gradient", what Adam "carried", and with `diagnose` the logged figures: each summed over the tasks.
 
     This is what a GPU replays as a graph, so it reads no value back.
     """
-    fused = meta_model.fused_gradient(parameters, inputs, targets)
+    fused = meta_model.fused_gradient(parameters, inputs, targets) if zero_head else None
     if fused is not None and not diagnose:
         return {"gradient": fused}
     method, splits = meta_model.algorithm.method, meta_model.algorithm.splits
@@ -34,7 +40,8 @@ def summed_gradients(
     for split in splits:
         inner, outer = examples.window(*split.inner), examples.window(*split.outer)
         task, w0 = meta_model.task(parameters, inner, outer)
-        outcome = method.gradient(dataclasses.replace(task, is_logged=diagnose), w0)
+        task = dataclasses.replace(task, is_logged=diagnose, zero_headed=w0 if zero_head else None)
+        outcome = method.gradient(task, w0)
         figures = {"gradient": meta_model.gradient_of(outcome)}
         if task.carried:
             figures["carried"] = meta_model.carried_on(task.carried)
@@ -77,17 +84,24 @@ class MetaStep:
         self._optimizer = OuterOptimizer(executor, outer, decay, precondition)
         # Made once, since the executor keeps a graph for each function.
         self._functions = {
-            diagnose: functools.partial(summed_gradients, self._meta_model, diagnose=diagnose)
-            for diagnose in (False, True)
+            (diagnose, zero): functools.partial(summed_gradients, self._meta_model, diagnose=diagnose, zero_head=zero)
+            for diagnose, zero in itertools.product((False, True), repeat=2)
         }
+        self._zero_headed: list[Tensor] = []  # the start, and what the last step made of it
         self._feature_figures = functools.partial(summed_feature_figures, self._meta_model)
+
+    def note_start(self, parameters: Tensor) -> None:
+        """Steps from this very tensor, and from its successors, may use that its head is zero. No step could ask."""
+        self._zero_headed = [parameters] if self._meta_model.keeps_zero_head(parameters) else []
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:
         gradient, carried, figures = self._means_of_step(state.w0, step, diagnose)
         count = self._sampling.meta_batch
         figures |= self.feature_figures(state.w0, range(step * count, (step + 1) * count)) if diagnose else {}
-        state, norm = self._optimizer(state, gradient, self.rate(step), carried)
-        return state, figures | {"gradient_norm": norm}
+        following, norm = self._optimizer(state, gradient, self.rate(step), carried)
+        if self._has_zero_head(state.w0):
+            self._zero_headed[1:] = [following.w0]
+        return following, figures | {"gradient_norm": norm}
 
     def rate(self, step: int) -> float:
         return outer_rate(self._outer, step, self.steps)
@@ -121,9 +135,13 @@ class MetaStep:
     def unpack(self, parameters: Tensor) -> Learned:
         return self._meta_model.unpack(parameters)
 
+    def _has_zero_head(self, parameters: Tensor) -> bool:
+        return any(parameters is known for known in self._zero_headed)
+
     def _means_of_step(self, parameters: Tensor, step: int, diagnose: bool) -> tuple[Tensor, Tensor | None, Figures]:
         count, carried_size = self._sampling.meta_batch, self._meta_model.carried_size
-        totals = self._own_totals(self._functions[diagnose], parameters, range(step * count, (step + 1) * count))
+        function = self._functions[diagnose, self._has_zero_head(parameters)]
+        totals = self._own_totals(function, parameters, range(step * count, (step + 1) * count))
 
         def mean(name: str, size: int) -> Tensor:
             return self._processes.sum(totals.pop(name) if name in totals else parameters.new_zeros(size)) / count

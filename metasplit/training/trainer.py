@@ -142,7 +142,7 @@ class Trainer:
         settings = self._settings
         with self._components.running(self._episodes, self._executor):
             self._loop = loop = Loop(self._step, self._folder, self._resumable(start, pretrained), self._processes)
-            self._meta_model.note_start(loop.state.w0)
+            self._step.note_start(loop.state.w0)
             self._resumed_from = loop.progress.step
             self._monitor = Monitor(loop.progress.step, loop.skipped_steps, settings.outer.learn_head)
             with contextlib.closing(self._begin()) as self._board:

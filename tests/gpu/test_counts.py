@@ -20,6 +20,10 @@ def test_a_gradient_of_thirty_images_is_at_most_40_launches_and_130_mb():
     assert 60e6 < sum(launch.bytes for launch in launches) <= 130e6
 
 
+def test_a_default_step_of_train_val_is_at_most_700_launches():
+    assert 100 < counts.step_launches("train-train") < counts.step_launches("train-val") <= 700
+
+
 def test_nothing_but_those_launches_touches_the_data():
     objective, weights = counts.objective_of(SHAPE, 30)
     counts.launches_of(lambda: objective.backbone.prepared)
@@ -31,7 +35,7 @@ def test_nothing_but_those_launches_touches_the_data():
 def test_the_inspection_meets_every_kernel():
     folder = REPOSITORY / "metasplit/models/kernels/triton"
     sources = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.py"))
-    launched = set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", sources)) - {"kernel", "self"}
+    launched = set(re.findall(r"(?:launch|_per_[a-z]+)\(\s*(?:\w+\.)?(\w+),", sources)) - {"kernel", "self"}
     assert {launch.kernel.__name__ for launch in counts.every_launch(SHAPE)} == launched
 
 

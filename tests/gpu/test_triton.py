@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import metasplit
-from metasplit.benchmark.contenders import generic_weights
-from metasplit.meta.solver import gauss_newton_product, hessian_product
+from metasplit.benchmark.contenders import generic_weights, timed_weights
+from metasplit.meta.solver import autograd_hessian_product, gauss_newton_product, hessian_product
 from metasplit.meta.update import Descent, Step, update
 from metasplit.models.conv4 import Conv4, Conv4Shape, conv4_kernels
 from metasplit.models.kernels.portable import PortableKernels
@@ -23,6 +23,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = [pytest.mark.cuda] if DEVICE.type == "cuda" else []
 PORTABLE = PortableKernels()
 FORWARD, BACKWARD = 3e-6, 3e-5  # the backward products keep 16 bits of each factor, and the forward ones 22
+CENTRED = {"model.feature_length": 300, "lam": 500, "inner.lr": 0.0016, "outer.learn_head": False}  # as by default
 
 
 def on_gpu(*values):
@@ -112,7 +113,7 @@ def objectives(tasks, images, filters, channels, size, way):
 @pytest.mark.parametrize(
     "case",
     [
-        (2, 3, 32, 3, 19, 3),
+        (2, 2, 32, 3, 19, 3),
         on_gpu((1, 2, 64, 1, 33, 20)),
         on_gpu((3, 18, 32, 1, 16, 128)),
         on_gpu((2, 3, 32, 3, 19, 129)),
@@ -128,7 +129,11 @@ def test_the_network_its_gradient_and_its_curvature_products(case):
         max(map(relative_error, layout.unflatten(gradient).values(), layout.unflatten(exact_gradient).values())) < 3e-4
     )
     assert relative_error(fast.outputs(own), exact.outputs(weights)) < 1e-5
-    for product in (hessian_product, gauss_newton_product)[: 2 if DEVICE.type == "cuda" else 1]:
+    inductive = fast.window(0, 1).outputs(own, fast), exact.window(0, 1).outputs(weights, exact)
+    assert relative_error(*inductive) < 1e-5
+    for product in (hessian_product, autograd_hessian_product, gauss_newton_product)[
+        : 3 if DEVICE.type == "cuda" else 1
+    ]:
         assert relative_error(product(fast, own)(*here(vector)), product(exact, weights)(vector)) < 3e-4
 
 
@@ -137,6 +142,18 @@ def test_the_network_its_gradient_and_its_curvature_products(case):
 def test_the_start_up_check_passes_at_real_sizes(shape):
     compute = ComputeSettings(kernels="triton")
     assert "agree" in kernel_choice.verdict(compute, Conv4Shape(*shape), DEVICE)
+
+
+def test_a_pass_is_repeated_unless_the_weights_are_the_same_memory_unchanged():
+    from metasplit.models.kernels.triton.inspection import launches_of
+
+    fast, _, _, weights = objectives(1, 2, 32, 3, 16, 3)
+    (own,) = here(weights)
+
+    def runs(weights):
+        return bool(launches_of(lambda: fast.features(weights)))
+
+    assert [runs(own), runs(own.detach()), runs(own.add_(1)), runs(own), runs(own.clone())] == [1, 0, 1, 0, 1]
 
 
 @pytest.mark.cuda
@@ -150,8 +167,8 @@ def test_a_nan_in_any_layer_reaches_the_loss():
 
 @pytest.mark.cuda
 def test_a_task_gives_the_same_bits_in_any_chunk_even_past_32_bit_offsets():
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("needs 40 GiB of GPU memory")
+    if torch.cuda.mem_get_info()[0] < 60 << 30:
+        pytest.skip("needs 60 GiB of GPU memory")
     model = Conv4(32, 3, 84, torch.float32, triton())
     layout = Layout(model.initial_weights(5, 0))
     weights = 0.1 * torch.randn(32, layout.size, device=DEVICE)
@@ -187,7 +204,8 @@ def test_the_inner_update(adam, guarded, full_batch):
     "change",
     [
         on_gpu({"method": "train-train"}),
-        {"method": "train-val", "cg.steps": 1},
+        on_gpu({"method": "train-val", "cg.steps": 1}),
+        *(on_gpu({"method": method} | CENTRED) for method in ("train-train", "train-val", "maml")),
         *(on_gpu({"method": method}) for method in ("maml", "anil", "cross-val", "reptile")),
         on_gpu({"inner.optimizer": "adam", "inner.batch": 4, "inner.lr": 1e-3, "meta_batch": 3}),
     ],
@@ -197,9 +215,10 @@ def test_an_outer_step_is_within_a_hundredth_of_the_portable_one(tiny, change):
     settings = tiny | {"model.filters": 32, "way": 2, "shot": 2, "meta_batch": 1, "inner.batch": None} | change
     fast = workload_of(settings | {"device": DEVICE.type, "compute.kernels": "triton"})
     portable = workload_of(settings | {"compute.kernels": "portable"})
-    w0 = generic_weights(portable)
+    w0 = timed_weights(portable) if "lam" in change else generic_weights(portable)
     with fast.running():
-        found = fast.step.gradient(w0.to(DEVICE), 0)[0]
+        fast.step.note_start(own := w0.to(DEVICE))
+        found = fast.step.gradient(own, 0)[0]
     assert fast.hardware.kernels == "triton"
     assert relative_error(found, portable.step.gradient(w0, 0)[0]) < 0.01
 
@@ -215,11 +234,11 @@ def spoil(monkeypatch, name, change):
 @pytest.mark.parametrize(
     ("name", "change", "said"),
     [
-        ("conv", lambda z: z.flip(0), "their inductive output"),
-        ("_stem_gradient_parts", lambda parts: 1.01 * parts, "their gradient"),
-        ("unpool_adjoint", lambda all: (all[0], all[1], 0 * all[2]), "their Hessian-vector product"),
+        ("conv", lambda z: z.flip(0), "their traced output"),
+        ("stem_gradient_parts", lambda parts: 1.01 * parts, "their gradient"),
+        ("unpool_adjoint", lambda all: (all[0], all[1], 0 * all[2]), "their traced Hessian-vector product"),
         ("update", lambda descent: descent._replace(weights=descent.weights * 1.001), "their inner update"),
-        ("_convolve", lambda z: 1 / 0, "ZeroDivisionError"),
+        ("convolve", lambda z: 1 / 0, "ZeroDivisionError"),
     ],
 )
 def test_with_a_wrong_kernel_auto_falls_back_and_says_so(tiny, monkeypatch, caplog, name, change, said):

@@ -44,3 +44,16 @@ def test_reports_the_true_residual_and_no_steps_give_the_target():
     left = targets - (matrices @ solution.value[..., None])[..., 0]
     torch.testing.assert_close(solution.residual, left.norm(dim=1) / targets.norm(dim=1))
     assert torch.equal(solve(matrices, targets, 0).value, targets)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_last_product_is_made_only_for_the_residual(steps):
+    matrices, targets, made = positive_definite(3, 10), torch.randn(3, 10, dtype=torch.float64), []
+
+    def product(v):
+        return (matrices @ v[..., None])[..., 0]
+
+    matrix = Curvature(lambda v: made.append(1) or product(v), lambda v: (v * product(v)).sum(1, keepdim=True))
+    expected, found = solve(matrices, targets, steps), conjugate_gradient(matrix, targets, steps, with_residual=False)
+    assert len(made) == steps - 1 and found.residual is None and torch.equal(found.value, expected.value)
+    assert torch.equal(conjugate_gradient(matrix, targets, steps).residual, expected.residual)

@@ -9,7 +9,7 @@ from metasplit.models.kernels.native import NativeKernels
 from metasplit.models.layout import Layout
 from metasplit.models.objective import ModelObjective, Network
 from metasplit.models.transforms import Transforms
-from tests.helpers import relative_error
+from tests.helpers import relative_error, workload_of
 
 
 @pytest.mark.parametrize(("channels", "size"), [(1, 19), (3, 35)])
@@ -79,3 +79,16 @@ def test_a_pass_is_repeated_only_if_the_blocks_have_changed(shape, monkeypatch):
         weights[-1, place] += 0.1
         assert relative_error(native.gradient(weights), portable.gradient(weights)) < 1e-10
         assert len(passes) == count * len(weights)
+
+
+@pytest.mark.parametrize("method", ["train-train", "train-val"])
+def test_the_shortcuts_behind_a_zero_head_and_without_a_residual_change_no_step(tiny, method, monkeypatch):
+    workload, taken = workload_of(tiny | {"method": method, "precision": "float64", "inner.steps": 3}), []
+    shortcuts = ModelObjective.behind_zero_head
+    monkeypatch.setattr(ModelObjective, "behind_zero_head", lambda *given: taken.append(1) or shortcuts(*given))
+    fast, plain = workload.step.initial_state(), workload.step.initial_state()
+    workload.step.note_start(fast.w0)
+    for number in range(2):
+        fast, _ = workload.step(fast, number)
+        plain, _ = workload.step(plain, number, diagnose=True)
+    assert len(taken) == 2 * tiny["meta_batch"] and relative_error(fast.w0, plain.w0) < 1e-12

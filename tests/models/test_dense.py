@@ -38,7 +38,7 @@ def workload_on(function, **changes):
     for name, value in learned.weights.items():
         value.zero_() if name.startswith("head") else value.add_(0.3 * torch.randn_like(value))
     w0 = workload.step.pack(learned)
-    workload.step._meta_model.note_start(w0)
+    workload.step.note_start(w0)
     return workload, w0
 
 
@@ -62,10 +62,15 @@ def test_it_is_the_gradient_of_the_hand_written_loop():
     assert relative_error(found, loop.projection.grad) < 1e-10
 
 
-def test_a_head_that_is_not_zero_takes_no_shortcut():
+def test_a_head_that_is_not_zero_takes_no_shortcut(monkeypatch):
     workload, w0 = workload_on(clusters)
-    workload.step._meta_model.note_start(w0 + 1)
-    assert workload.step._meta_model.fused_gradient(w0 + 1, *workload.step.tasks([0])) is None
+    taken, other = [], w0 + 1
+    monkeypatch.setattr(MetaModel, "fused_gradient", lambda _, parameters, *batch: taken.append(parameters is w0))
+    workload.step.gradient(w0, 0)
+    workload.step.gradient(other, 0)
+    workload.step.note_start(other)
+    workload.step.gradient(other, 0)
+    assert taken and all(taken)
 
 
 @pytest.mark.parametrize(("function", "model"), [(planes, "mlp"), (clusters, "mlp"), (clusters, "projection")])

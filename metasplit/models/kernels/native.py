@@ -11,7 +11,7 @@ from metasplit.models.kernels.compiler import build, tiled_library
 from metasplit.models.kernels.memory import Spares, allocate, dense
 from metasplit.models.kernels.native_pass import NativePass
 from metasplit.models.kernels.portable import PortableKernels
-from metasplit.models.kernels.protocol import KeptPass
+from metasplit.models.kernels.protocol import Body
 
 C_TYPES = {torch.bfloat16: "float", torch.float32: "float", torch.float64: "double"}
 
@@ -120,7 +120,7 @@ class NativeKernels(PortableKernels):
         self.spares().give_back(memory)
         return loss, gradient
 
-    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> KeptPass:
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
         return NativePass(self, weights, x, (patch_mean, patch_covariance))
 
     def multiply_adds(self, rounds: int) -> int:

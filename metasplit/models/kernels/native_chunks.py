@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from metasplit.models.kernels.native import NativeKernels
-from metasplit.models.kernels.protocol import KeptPass, Kernels, Tangents
+from metasplit.models.kernels.protocol import Body, Kernels, Tangents
 
 
 class NativeChunks(Kernels):
@@ -59,15 +59,15 @@ class NativeChunks(Kernels):
         losses, gradients = zip(*map(one, weights.split(1), x, patch_mean, patch_covariance, labels), strict=True)
         return _joined(losses), _joined(gradients)
 
-    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> KeptPass:
+    def body(self, weights: Tensor, x: Tensor, patch_mean: Tensor, patch_covariance: Tensor) -> Body:
         return _Passes(list(map(self._one.body, weights, x, patch_mean, patch_covariance)))
 
     def _parts(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
         return tensor.split(self._filters, dim)
 
 
-class _Passes(KeptPass):
-    def __init__(self, passes: list[KeptPass]) -> None:
+class _Passes(Body):
+    def __init__(self, passes: list[Body]) -> None:
         self._passes = passes
         self.maps = _joined((one.maps for one in passes), dim=1)
 

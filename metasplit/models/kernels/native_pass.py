@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from metasplit.models.kernels.memory import dense
-from metasplit.models.kernels.protocol import KeptPass, Tangents
+from metasplit.models.kernels.protocol import Body, Tangents
 
 if TYPE_CHECKING:
     from metasplit.models.kernels.native import NativeKernels
 
 
-class NativePass(KeptPass):
+class NativePass(Body):
     def __init__(self, kernels: "NativeKernels", weights: Tensor, x: Tensor, moments: tuple[Tensor, Tensor]) -> None:
         self._kernels, self._x, self._moments, self._size = kernels, dense(x), moments, (len(x), x.shape[2])
         self._weights = weights.flatten()[: kernels.body_size].clone()

@@ -11,7 +11,7 @@ from metasplit.meta.update import Update
 
 
 class Tangents(NamedTuple):
-    """The blocks' share in a product with a loss's Hessian. Each product calls `forward`, and then one of the others."""
+    """The blocks' share in a product with a loss's Hessian. Each product calls `forward`, and then one other."""
 
     forward: Callable[[Tensor], Tensor]
     """From a direction of the weights to the change of the maps."""
@@ -22,10 +22,14 @@ class Tangents(NamedTuple):
 
 
 class Body(ABC):
-    """A forward pass through the four blocks. Unless it is a `KeptPass`, nothing may follow `backward`."""
+    """A forward pass through the four blocks. It keeps their maps, and so serves any number of uses."""
 
     maps: Tensor
     """What the last block gives."""
+
+    @abstractmethod
+    def is_at(self, weights: Tensor) -> bool:
+        """Whether the blocks are known to have these weights. Only a CPU may read their values to find out."""
 
     @abstractmethod
     def backward(self, grad: Tensor, gradient: Tensor) -> None:
@@ -38,14 +42,6 @@ class Body(ABC):
     @abstractmethod
     def tangents(self, grad: Tensor) -> Tangents:
         """For a loss whose gradient at `maps` is `grad`."""
-
-
-class KeptPass(Body):
-    """It serves any number of uses."""
-
-    @abstractmethod
-    def is_at(self, weights: Tensor) -> bool:
-        """Whether the blocks have these weights, whatever the head. It reads values, so only a CPU keeps passes."""
 
 
 class Kernels(ABC):

@@ -71,13 +71,16 @@ def _convolved(
 @triton.jit(do_not_specialize=["images", "tasks"])
 def convolve(
     x: Pointer, filters: Pointer, z: Pointer, images: Scalar, tasks: Scalar,
-    SIDE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr,
+    SIDE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr, ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
     task, tile = task_and_tile(tasks)
     pixel = tile * BLOCK + tl.arange(0, BLOCK)
     image, row, column = pixel // (SIDE * SIDE), pixel // SIDE % SIDE, pixel % SIDE
     values = _convolved(x, filters, image, row, column, images, task, tasks, SIDE, FILTERS, BLOCK, PIECE)
-    tl.store(z + at(pixel, task, tasks, FILTERS), values, (image < images)[:, None])
+    z, inside = z + at(pixel, task, tasks, FILTERS), (image < images)[:, None]
+    if ADDS:
+        values += tl.load(z, inside, 0.0)
+    tl.store(z, values, inside)
 
 
 @triton.jit(do_not_specialize=["task_stride", "images", "tasks"], do_not_specialize_on_alignment=["gamma"])
@@ -86,20 +89,22 @@ def convolve_and_pool(
     task_stride: Scalar, images: Scalar, tasks: Scalar,
     SIDE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr, PIECE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also gives each window's value that batch norm will make the largest, and the sums for its statistics."""
+    """Each window's value that batch norm will make the largest. Given `z`, also that, its sums and the winners."""
     task, tile = task_and_tile(tasks)
     image, row, column = by_window(tile * BLOCK + tl.arange(0, BLOCK), SIDE)
     values = _convolved(x, filters, image, row, column, images, task, tasks, SIDE, FILTERS, BLOCK, PIECE)
-    inside = (image < images) & (row < SIDE) & (column < SIDE)
-    tl.store(z + at((image * SIDE + row) * SIDE + column, task, tasks, FILTERS), values, inside[:, None])
-    store_sums(sums, values, values * values, task, tile, tasks, FILTERS)
+    if z is not None:
+        inside = (image < images) & (row < SIDE) & (column < SIDE)
+        tl.store(z + at((image * SIDE + row) * SIDE + column, task, tasks, FILTERS), values, inside[:, None])
+        store_sums(sums, values, values * values, task, tile, tasks, FILTERS)
 
     sign = tl.where(tl.load(gamma + task.to(tl.int64) * task_stride + tl.arange(0, FILTERS)) < 0, -1.0, 1.0)[None, :]
     best, corner = largest_corner(values * sign, FILTERS, BLOCK)
     image, row, column = by_window(tile * BLOCK + 4 * tl.arange(0, BLOCK // 4), SIDE)
     window, whole = pooled_pixel(image, row, column, images, SIDE)
     tl.store(pooled + at(window, task, tasks, FILTERS), best * sign, whole[:, None])
-    tl.store(choice + at(window, task, tasks, FILTERS), corner, whole[:, None])
+    if z is not None:
+        tl.store(choice + at(window, task, tasks, FILTERS), corner, whole[:, None])
 
 
 @triton.jit(do_not_specialize=["images", "tasks", "steps"])
@@ -135,11 +140,16 @@ def filter_gradient_parts(
 
 @triton.jit(do_not_specialize=["task_stride", "count"], do_not_specialize_on_alignment=["gradient"])
 def filter_gradient(
-    parts: Pointer, gradient: Pointer, task_stride: Scalar, count: Scalar, FILTERS: tl.constexpr, PARTS: tl.constexpr
-) -> None:
+    parts: Pointer, gradient: Pointer, task_stride: Scalar, count: Scalar,
+    FILTERS: tl.constexpr, PARTS: tl.constexpr, ADDS: tl.constexpr,
+) -> None:  # fmt: skip
     """Adds at most PARTS parts, into [out][in][tap]."""
     task, cell = tl.program_id(0).to(tl.int64), tl.program_id(1) * 128 + tl.arange(0, 128)
     part = tl.arange(0, PARTS)[:, None]
     values = tl.load(parts + (task * count + part) * (9 * FILTERS * FILTERS) + cell[None, :], part < count, 0.0)
     SQUARE: tl.constexpr = FILTERS * FILTERS
-    tl.store(gradient + task * task_stride + cell % SQUARE * 9 + cell // SQUARE, tl.sum(values, 0))
+    gradient += task * task_stride + cell % SQUARE * 9 + cell // SQUARE
+    sums = tl.sum(values, 0)
+    if ADDS:
+        sums += tl.load(gradient)
+    tl.store(gradient, sums)

@@ -17,7 +17,7 @@ class Tuning(NamedTuple):
     stages: int = 1
 
 
-# For 32 filters, then for 64: timed on an H100, and free of spills at compute capabilities 8.0 and 9.0.
+# For 32 filters, then for 64, and free of spills. All but the tangents' were timed on an H100.
 TUNINGS = {
     "convolve": (Tuning(64, 4, 3), Tuning(128, 8, 3)),
     "convolve_and_pool": (Tuning(64, 4, 3), Tuning(64, 4, 4)),
@@ -29,10 +29,14 @@ TUNINGS = {
     "unpool": (Tuning(64), Tuning(32)),
     "normalise": (Tuning(64), Tuning(32)),
     "normalise_backward": (Tuning(128), Tuning(64)),
+    "normalise_tangent": (Tuning(64), Tuning(32)),
+    "normalise_backward_tangent": (Tuning(64), Tuning(32)),
     "squared_lengths": (Tuning(1024),) * 2,
     "descend": (Tuning(1024),) * 2,
     "add_sums": (Tuning(warps=8), Tuning(warps=8)),
     "statistics_backward": (Tuning(warps=8), Tuning(warps=8)),
+    "statistics_tangent": (Tuning(warps=8), Tuning(warps=8)),
+    "statistics_backward_tangent": (Tuning(warps=8), Tuning(warps=8)),
 }
 
 _one_at_a_time = threading.Lock()  # the interpreter keeps its state in globals

@@ -8,7 +8,7 @@ from metasplit.models.kernels.triton.tiles import EPSILON, Pointer, Scalar, Tile
 
 
 @triton.jit
-def _coefficients(
+def coefficients(
     gamma: Pointer, mean: Pointer, variance: Pointer, task: Scalar, task_stride: Scalar, FILTERS: tl.constexpr
 ) -> tuple[Tile, Tile, Tile, Tile]:
     """The mean, the inverse deviation, γ times that, and β."""
@@ -24,7 +24,7 @@ def normalise(
     task_stride: Scalar, pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     task, tile = task_and_tile(tasks)
-    centre, _, scale, beta = _coefficients(gamma, mean, variance, task, task_stride, FILTERS)
+    centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
     pixel = tile * BLOCK + tl.arange(0, BLOCK)
     offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
     values = (tl.load(pooled + offset, inside) - centre[None, :]) * scale[None, :] + beta[None, :]
@@ -38,7 +38,7 @@ def normalise_backward(
 ) -> None:  # fmt: skip
     """Turns the output's gradient into the pooled map's, and sums what the statistics' gradients need."""
     task, tile = task_and_tile(tasks)
-    centre, _, scale, beta = _coefficients(gamma, mean, variance, task, task_stride, FILTERS)
+    centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
     pixel = tile * BLOCK + tl.arange(0, BLOCK)
     offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
     centred = tl.load(pooled + offset, inside, 0.0) - centre[None, :]
@@ -57,7 +57,7 @@ def statistics_backward(
 ) -> None:  # fmt: skip
     """The gradients of γ and β, and the shift + slope·z that each pixel gets through the mean and the variance."""
     task, own = tl.program_id(0), tl.arange(0, FILTERS)
-    centre, inverse, scale, _ = _coefficients(gamma, mean, variance, task, task_stride, FILTERS)
+    centre, inverse, scale, _ = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
     beta_grad, scale_grad = both_totals(sums, tiles, FILTERS)
     gamma_grad += task.to(tl.int64) * gradient_stride + own
     tl.store(gamma_grad, scale_grad * inverse)

@@ -86,16 +86,19 @@ def add_sums(
 
 @triton.jit(do_not_specialize=["images", "tasks"])
 def unpool(
-    pooled: Pointer, choice: Pointer, shift: Pointer, scale: Pointer, z: Pointer, u: Pointer,
-    images: Scalar, tasks: Scalar, SIDE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
+    pooled: Pointer, choice: Pointer, shift: Pointer, scale: Pointer, z: Pointer,
+    other_scale: Pointer, other: Pointer, u: Pointer, images: Scalar, tasks: Scalar,
+    SIDE: tl.constexpr, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """u = shift + scale·z, plus `pooled` at the recorded corner of each window."""
+    """u = shift + scale·z + any other_scale·other, plus `pooled` at the recorded corner of each window."""
     task, tile = task_and_tile(tasks)
     image, row, column = by_window(tile * BLOCK + tl.arange(0, BLOCK), SIDE)
     inside = ((image < images) & (row < SIDE) & (column < SIDE))[:, None]
     offset = at((image * SIDE + row) * SIDE + column, task, tasks, FILTERS)
     own = task * FILTERS + tl.arange(0, FILTERS)[None, :]
     values = tl.load(shift + own) + tl.load(scale + own) * tl.load(z + offset, inside)
+    if other is not None:
+        values += tl.load(other_scale + own) * tl.load(other + offset, inside)
     window, whole = pooled_pixel(image, row, column, images, SIDE)
     corner = tl.load(choice + at(window, task, tasks, FILTERS), whole[:, None], 0)
     spread = tl.load(pooled + at(window, task, tasks, FILTERS), whole[:, None], 0.0)

@@ -24,45 +24,44 @@ class TritonPrimitives(Kernels):
     """The same operations as `PortableKernels`, in float32."""
 
     def __init__(self, filters: int, channels: int) -> None:
-        self._filters, self._channels = filters, channels
-        self._patch = {"CHANNELS": channels, "PATCH": 32 if channels > 1 else 16}
+        self.filters, self.channels = filters, channels
+        self.patch = {"CHANNELS": channels, "PATCH": 32 if channels > 1 else 16}
 
     def conv(self, x: Tensor, weight: Tensor) -> Tensor:
-        filters, _ = self._pack(weight.reshape(-1, 9 * self._filters**2).contiguous(), 1, 0, FORWARD, None)
-        return self._convolve(dense(x), filters, FORWARD)
+        filters, _ = self.pack(weight.reshape(-1, 9 * self.filters**2).contiguous(), 1, 0, FORWARD, None)
+        return self.convolve(dense(x), filters, FORWARD)
 
     def conv_input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
-        _, filters = self._pack(weight.reshape(-1, 9 * self._filters**2).contiguous(), 1, 0, None, BACKWARD)
-        return self._convolve(dense(grad), filters, BACKWARD)
+        _, filters = self.pack(weight.reshape(-1, 9 * self.filters**2).contiguous(), 1, 0, None, BACKWARD)
+        return self.convolve(dense(grad), filters, BACKWARD)
 
     def conv_weight_grad(self, x: Tensor, grad: Tensor, tasks: int) -> Tensor:
-        result = x.new_empty(tasks * self._filters, self._filters, 3, 3)
-        self._filter_gradient(dense(x), dense(grad), result.view(tasks, -1))
+        result = x.new_empty(tasks * self.filters, self.filters, 3, 3)
+        self.filter_gradient(dense(x), dense(grad), result.view(tasks, -1))
         return result
 
     def pool(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        pooled, choice = self._halved(z), self._halved(z, torch.int8)
-        mean, variance = self._totals(self._pool(z, None, pooled, choice), z.numel() // z.shape[1])
+        pooled, choice = self.halved(z), self.halved(z, torch.int8)
+        mean, variance = self.totals(self.pool_into(pooled, choice, z, None), z.numel() // z.shape[1])
         return pooled, choice, mean, variance
 
     def unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor) -> Tensor:
         z = dense(z)
-        return self._unpool(dense(pooled), choice, shift.contiguous(), scale.contiguous(), z, torch.empty_like(z))
+        return self.unpool_into(torch.empty_like(z), dense(pooled), choice, shift.contiguous(), scale.contiguous(), z)
 
     def unpool_adjoint(self, grad: Tensor, choice: Tensor, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        picked = self._halved(z)
-        return picked, *self._totals(self._pool(grad, dense(z), picked, choice), None)
+        picked = self.halved(z)
+        return picked, *self.totals(self.pool_into(picked, choice, grad, dense(z)), None)
 
     def prepare(self, inputs: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
-        """Bytes stay bytes, and get a border of zeros."""
         tasks, images, side, _, channels = inputs.shape
-        x = F.pad(inputs if inputs.dtype == torch.uint8 else inputs.float(), (0, 0, 1, 1, 1, 1)).contiguous()
-        count, steps = divide(stem.moment_parts, self._filters, images * side**2, MOMENT_PARTS)
-        parts = x.new_empty(tasks, count, self._patch["PATCH"] ** 2, dtype=torch.float64)
-        self._launch(stem.moment_parts, (tasks * count,), x, parts, images, tasks, steps, SIDE=side, **self._patch)
+        x = bordered(inputs)
+        count, steps = divide(stem.moment_parts, self.filters, images * side**2, MOMENT_PARTS)
+        parts = x.new_empty(tasks, count, self.patch["PATCH"] ** 2, dtype=torch.float64)
+        self.launch(stem.moment_parts, (tasks * count,), x, parts, images, tasks, steps, SIDE=side, **self.patch)
         mean = x.new_empty(tasks, 9 * channels, dtype=torch.float32)
         covariance = mean.new_empty(tasks, 9 * channels, 9 * channels)
-        self._launch(stem.moments, tuple(mean.shape), parts, mean, covariance, count, images * side**2, **self._patch)
+        self.launch(stem.moments, tuple(mean.shape), parts, mean, covariance, count, images * side**2, **self.patch)
         return x, mean, covariance
 
     def stem(self, x: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
@@ -70,84 +69,103 @@ class TritonPrimitives(Kernels):
 
     def fused_stem(self, x: Tensor, weight: Tensor, choice: Tensor | None) -> tuple[Tensor, Tensor]:
         tasks, images, side = len(x), x.shape[1], x.shape[2] - 2
-        shape = images, tasks * self._filters, side // 2, side // 2
+        shape = images, tasks * self.filters, side // 2, side // 2
         y = torch.empty(shape, dtype=torch.float32, device=x.device, memory_format=torch.channels_last)
         winners = torch.empty_like(y, dtype=torch.int8) if choice is None else choice
-        grid = (tasks * tiles(stem.stem, self._filters, images * (side // 2) ** 2),)
-        constants = {"SIDE": side, "CHOOSE": choice is None, **self._patch}
-        self._launch(stem.stem, grid, x, weight.contiguous(), y, winners, images, tasks, **constants)
+        grid = (tasks * tiles(stem.stem, self.filters, images * (side // 2) ** 2),)
+        constants = {"SIDE": side, "CHOOSE": choice is None, **self.patch}
+        self.launch(stem.stem, grid, x, weight.contiguous(), y, winners, images, tasks, **constants)
         return y, winners
 
     def fused_stem_weight_grad(self, x: Tensor, grad: Tensor, choice: Tensor) -> Tensor:
-        return self._stem_gradient_parts(x, dense(grad), choice)[..., : 9 * self._channels + 1].sum(1).flatten(0, 1)
+        return self.stem_gradient_parts(x, dense(grad), choice)[..., : 9 * self.channels + 1].sum(1).flatten(0, 1)
 
-    def _pack(
+    def pack(
         self, weights: Tensor, layers: int, layer_stride: int, forward: str | None, backward: str | None
     ) -> tuple[Any, Any]:
         """Each task's row of `weights` begins with the first layer's filters. Gives (layers, tasks, ...) tensors."""
-        shape = layers, len(weights), 18 * self._filters**2
+        shape = layers, len(weights), 18 * self.filters**2
         packed = [piece and weights.new_empty(shape, dtype=PIECE_TYPES[piece]) for piece in (forward, backward)]
         arguments = weights, *packed, weights.stride(0), layer_stride
-        self._launch(conv.pack_filters, (len(weights), layers, 9), *arguments, FORWARD=forward, BACKWARD=backward)
+        self.launch(conv.pack_filters, (len(weights), layers, 9), *arguments, FORWARD=forward, BACKWARD=backward)
         return packed[0], packed[1]
 
-    def _convolve(self, x: Tensor, filters: Tensor, piece: str) -> Tensor:
-        (images, tasks, side), z = self._shape(x), torch.empty_like(x)
-        grid = (tasks * tiles(conv.convolve, self._filters, images * side**2),)
-        self._launch(conv.convolve, grid, x, filters, z, images, tasks, SIDE=side, PIECE=piece)
+    def convolve(self, x: Tensor, filters: Tensor, piece: str, onto: Tensor | None = None) -> Tensor:
+        """Adds to `onto` in place, if that is given."""
+        (images, tasks, side), z = self.shape(x), torch.empty_like(x) if onto is None else onto
+        grid = (tasks * tiles(conv.convolve, self.filters, images * side**2),)
+        self.launch(conv.convolve, grid, x, filters, z, images, tasks, SIDE=side, PIECE=piece, ADDS=onto is not None)
         return z
 
-    def _filter_gradient(self, x: Tensor, grad: Tensor, result: Tensor) -> None:
-        """Writes to the start of each task's row of `result`."""
-        (images, tasks, side), size = self._shape(x), 9 * self._filters**2
-        count, steps = divide(conv.filter_gradient_parts, self._filters, images * side**2, FILTER_PARTS)
-        parts, grid = x.new_empty(tasks, count, size), (tasks * count, self._filters // 32, self._filters // 32)
-        self._launch(conv.filter_gradient_parts, grid, x, grad, parts, images, tasks, steps, SIDE=side)
-        self._launch(
-            conv.filter_gradient, (tasks, size // 128), parts, result, result.stride(0), count, PARTS=FILTER_PARTS
+    def filter_gradient(self, x: Tensor, grad: Tensor, result: Tensor, adds: bool = False) -> None:
+        """Writes or `adds` to the start of each task's row of `result`."""
+        (images, tasks, side), size = self.shape(x), 9 * self.filters**2
+        count, steps = divide(conv.filter_gradient_parts, self.filters, images * side**2, FILTER_PARTS)
+        parts, grid = x.new_empty(tasks, count, size), (tasks * count, self.filters // 32, self.filters // 32)
+        self.launch(conv.filter_gradient_parts, grid, x, grad, parts, images, tasks, steps, SIDE=side)
+        self.launch(
+            conv.filter_gradient,
+            (tasks, size // 128),
+            parts,
+            result,
+            result.stride(0),
+            count,
+            PARTS=FILTER_PARTS,
+            ADDS=adds,
         )
 
-    def _stem_gradient_parts(self, x: Tensor, grad: Tensor, choice: Tensor) -> Tensor:
-        images, tasks, half = self._shape(grad)
-        count, steps = divide(stem.stem_gradient_parts, self._filters, images * half**2, STEM_PARTS)
-        parts = grad.new_empty(tasks, count, self._filters, self._patch["PATCH"])
+    def stem_gradient_parts(self, x: Tensor, grad: Tensor, choice: Tensor) -> Tensor:
+        images, tasks, half = self.shape(grad)
+        count, steps = divide(stem.stem_gradient_parts, self.filters, images * half**2, STEM_PARTS)
+        parts = grad.new_empty(tasks, count, self.filters, self.patch["PATCH"])
         arguments = x, grad, choice, parts, images, tasks, steps
-        self._launch(stem.stem_gradient_parts, (tasks * count,), *arguments, SIDE=x.shape[2] - 2, **self._patch)
+        self.launch(stem.stem_gradient_parts, (tasks * count,), *arguments, SIDE=x.shape[2] - 2, **self.patch)
         return parts
 
-    def _pool(self, u: Tensor, z: Tensor | None, pooled: Tensor, choice: Tensor) -> Tensor:
-        (images, tasks, side), sums = self._shape(u), self._window_sums(pool.pool, u)
-        self._launch(pool.pool, (tasks * sums.shape[1],), dense(u), z, pooled, choice, sums, images, tasks, SIDE=side)
+    def pool_into(self, pooled: Tensor, choice: Tensor, u: Tensor, z: Tensor | None) -> Tensor:
+        """Gives the partial sums."""
+        (images, tasks, side), sums = self.shape(u), self.window_sums(pool.pool, u)
+        self.launch(pool.pool, (tasks * sums.shape[1],), dense(u), z, pooled, choice, sums, images, tasks, SIDE=side)
         return sums
 
-    def _unpool(self, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor, u: Tensor) -> Tensor:
-        images, tasks, side = self._shape(z)
-        grid = (tasks * self._window_tiles(pool.unpool, z),)
-        self._launch(pool.unpool, grid, pooled, choice, shift, scale, z, u, images, tasks, SIDE=side)
+    def unpool_into(
+        self, u: Tensor, pooled: Tensor, choice: Tensor, shift: Tensor, scale: Tensor, z: Tensor, *more: Tensor
+    ) -> Tensor:
+        """`more` is a second scale and map."""
+        images, tasks, side = self.shape(z)
+        grid = (tasks * self.window_tiles(pool.unpool, z),)
+        self.launch(
+            pool.unpool, grid, pooled, choice, shift, scale, z, *(more or (None, None)), u, images, tasks, SIDE=side
+        )
         return u
 
-    def _totals(self, sums: Tensor, pixels: int | None) -> tuple[Tensor, Tensor]:
-        first, second = (sums.new_empty(len(sums) * self._filters) for _ in range(2))
-        self._launch(pool.add_sums, (len(sums),), sums, first, second, sums.shape[1], pixels)
+    def totals(self, sums: Tensor, pixels: int | None) -> tuple[Tensor, Tensor]:
+        first, second = (sums.new_empty(len(sums) * self.filters) for _ in range(2))
+        self.launch(pool.add_sums, (len(sums),), sums, first, second, sums.shape[1], pixels)
         return first, second
 
-    def _window_sums(self, kernel: Any, z: Tensor) -> Tensor:
-        return z.new_empty(self._shape(z)[1], self._window_tiles(kernel, z), 2, self._filters)
+    def window_sums(self, kernel: Any, z: Tensor) -> Tensor:
+        return z.new_empty(self.shape(z)[1], self.window_tiles(kernel, z), 2, self.filters)
 
-    def _window_tiles(self, kernel: Any, z: Tensor) -> int:
-        images, _, side = self._shape(z)
-        return tiles(kernel, self._filters, images * (side + side % 2) ** 2)
+    def window_tiles(self, kernel: Any, z: Tensor) -> int:
+        images, _, side = self.shape(z)
+        return tiles(kernel, self.filters, images * (side + side % 2) ** 2)
 
-    def _halved(self, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    def halved(self, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         shape = *z.shape[:2], z.shape[2] // 2, z.shape[3] // 2
         return torch.empty(shape, dtype=dtype, device=z.device, memory_format=torch.channels_last)
 
-    def _shape(self, feature_map: Tensor) -> tuple[int, int, int]:
+    def shape(self, feature_map: Tensor) -> tuple[int, int, int]:
         """Images, tasks and the side."""
-        return feature_map.shape[0], feature_map.shape[1] // self._filters, feature_map.shape[2]
+        return feature_map.shape[0], feature_map.shape[1] // self.filters, feature_map.shape[2]
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        launch(kernel, self._filters, grid, *arguments, **constants)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        launch(kernel, self.filters, grid, *arguments, **constants)
+
+
+def bordered(inputs: Tensor) -> Tensor:
+    """Bytes stay bytes, and get a border of zeros."""
+    return F.pad(inputs if inputs.dtype == torch.uint8 else inputs.float(), (0, 0, 1, 1, 1, 1)).contiguous()
 
 
 def dense(feature_map: Tensor) -> Tensor:

@@ -146,7 +146,7 @@ def stem_gradient_parts(
 
 
 @triton.jit
-def _first_filter(
+def first_filter(
     weights: Pointer, mean: Pointer, covariance: Pointer, task_stride: Scalar,
     CHANNELS: tl.constexpr, PATCH: tl.constexpr, FILTERS: tl.constexpr,
 ) -> tuple[Tile, Tile, Tile, Tile, Scalar, Scalar, Scalar]:  # fmt: skip
@@ -170,7 +170,7 @@ def fold(
     CHANNELS: tl.constexpr, PATCH: tl.constexpr, FILTERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Taps and a bias that include the first batch norm, whose statistics are w·m and wᵀ·C·w."""
-    _, taps, _, centre, inverse, gamma, beta = _first_filter(
+    _, taps, _, centre, inverse, gamma, beta = first_filter(
         weights, mean, covariance, task_stride, CHANNELS, PATCH, FILTERS
     )
     tap, taps = tl.arange(0, PATCH), taps * gamma * inverse
@@ -187,7 +187,7 @@ def fold_backward(
     """From the parts of the folded weights' gradient to the gradients of the first filters, γ and β."""
     TAPS: tl.constexpr = 9 * CHANNELS
     task, own, tap = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PATCH)
-    cell, taps, spread, centre, inverse, gamma, _ = _first_filter(
+    cell, taps, spread, centre, inverse, gamma, _ = first_filter(
         weights, mean, covariance, task_stride, CHANNELS, PATCH, FILTERS
     )
     folded_grad = total(parts + (task * count * FILTERS + own) * PATCH, count, FILTERS * PATCH, PATCH, 128)

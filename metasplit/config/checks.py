@@ -50,7 +50,7 @@ def check_splits(settings: Settings, episodes: EpisodeSource, splits: Iterable[s
 def check_model_keys(settings: Settings, episodes: EpisodeSource) -> None:
     model = settings.model
     if ignored := [key for key in ("feature_blur", "prior_images") if getattr(model, key) and not model.uses(key)]:
-        logger.warning("model=%s ignores model.%s, which only Conv-4 has.", model.name, " and model.".join(ignored))
+        logger.warning("model=%s ignores model.%s, which it cannot use.", model.name, " and model.".join(ignored))
     if model.has("prior_images"):
         if not episodes.training_images():
             raise MetasplitError(

@@ -15,6 +15,7 @@ from metasplit.models.linear import Linear
 from metasplit.models.own_module.factory import Instance, instantiate, own_instance
 from metasplit.models.own_module.inputs import InputForm
 from metasplit.models.own_module.model import ModuleModel
+from metasplit.models.own_module.with_prior import ModuleWithPrior
 from metasplit.models.plain_conv4 import BLOCKS
 from metasplit.models.resnet12 import resnet12
 from metasplit.models.settings import CONV4_KEYS, ModelSettings, PerceptronSettings
@@ -105,7 +106,8 @@ def _module(settings: ModelSettings, context: Context, instance: Instance) -> Mo
     shape = context.array_shape or (context.channels, context.size, context.size)
     dtype = torch.promote_types(context.dtype, torch.float32)
     form = InputForm(shape, context.array_shape is None, dtype, context.device, is_reduced=dtype != context.dtype)
-    return ModuleModel(instance, settings, form, context.outputs, context.trained)
+    kind = ModuleWithPrior if settings.has("prior_images") else ModuleModel
+    return kind(instance, settings, form, context.outputs, context.trained)
 
 
 MODELS: dict[str, Callable[[ModelSettings, Context], Model]] = {

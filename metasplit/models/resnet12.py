@@ -18,6 +18,7 @@ class Block(nn.Module):
         self.shortcut = nn.Sequential(_convolution(inputs, width, 1), nn.BatchNorm2d(width))
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)  # channels last, in a form that vmap takes
         y = F.leaky_relu(self.norm1(self.conv1(x)), SLOPE)
         y = F.leaky_relu(self.norm2(self.conv2(y)), SLOPE)
         return F.max_pool2d(F.leaky_relu(self.norm3(self.conv3(y)) + self.shortcut(x), SLOPE), 2)

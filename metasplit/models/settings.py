@@ -46,6 +46,8 @@ class ModelSettings(Section):
 
     def uses(self, key: str) -> bool:
         """Whether this model reads the key. The others ignore Conv-4's, which a recipe may set."""
+        if key == "prior_images" and self.is_built_in("resnet12"):
+            return self.batch_norm == "batch"
         if key in CONV4_KEYS:
             return self.is_built_in("conv4")
         return key == "feature_length" or self.is_module or (key == "args" and self.name == "mlp")

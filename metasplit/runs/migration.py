@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from metasplit.data.settings import LEGACY_NAMES
+from metasplit.models.own_module.with_prior import PREFIX as PRIOR
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.leaks import NOT_IN_IMAGENET, Leak, weights_from_outside
 from metasplit.schema import merge
@@ -33,6 +34,9 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     if "settings" in record:  # a split that was drawn at random was then drawn in another way
         data = record["settings"]["data"]
         record["settings"] = {**record["settings"], "data": {"legacy": data["name"] in LEGACY_NAMES, **data}}
+        if _ignored_its_prior(record):
+            record["settings"] = merge(record["settings"], {"model.prior_images": 0})
+            record |= {"identity": record["identity"] | {"model.prior_images": 0}} if "identity" in record else {}
     for part in record.keys() & {"identity", "protocol"}:
         entries = {RENAMED_KEYS.get(key, key): value for key, value in record[part].items()}
         later = {key: value for key, (value, sign) in LATER_KEYS.items() if sign in entries and key not in entries}
@@ -42,6 +46,16 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     if "evaluations" in record:
         record["evaluations"] = list(map(completed, record["evaluations"]))
     return record
+
+
+def _ignored_its_prior(record: Mapping[str, Any]) -> bool:
+    """ResNet-12 once had none, whatever its settings said."""
+    model = record["settings"]["model"]
+    if model["name"] != "resnet12" or model.get("_target_") or model["batch_norm"] != "batch":
+        return False
+    if "identity" in record:
+        return "model.prior_images" not in record["identity"]
+    return "fixed" in record and not any(name.startswith(PRIOR) for name in record["fixed"])
 
 
 def _leaks_of(record: Mapping[str, Any]) -> list[str]:

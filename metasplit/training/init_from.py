@@ -11,6 +11,7 @@ from metasplit.config.settings import Settings
 from metasplit.errors import MetasplitError
 from metasplit.meta.carried import MOMENT, STEPS, carries_moment
 from metasplit.models.base import Weights
+from metasplit.models.own_module.with_prior import PREFIX as PRIOR
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.folder import RunFolder
 from metasplit.schema import as_typed, flatten
@@ -38,10 +39,10 @@ def require_same_encoder(best: Checkpoint, settings: Settings) -> None:
 def what_applies(best: Checkpoint, components: Components, data_fingerprint: str) -> Checkpoint:
     _require_same_network(best, components)
     model, fixed = components.settings.model, best.fixed
-    if model.is_built_in("conv4"):
-        # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
-        still_holds = best.data_fingerprint == data_fingerprint and not components.settings.pretrain.epochs
-        fixed = fixed if model.has("prior_images") and still_holds else {}
+    # Weights adapt to their prior, so it stays for as long as it describes the data and the backbone.
+    still_holds = best.data_fingerprint == data_fingerprint and not components.settings.pretrain.epochs
+    if model.is_built_in("conv4", "resnet12") and not (model.has("prior_images") and still_holds):
+        fixed = {name: value for name, value in fixed.items() if model.is_module and not name.startswith(PRIOR)}
     return replace(best, learned=best.learned._replace(state=_state_that_applies(best, components)), fixed=fixed)
 
 

@@ -11,10 +11,12 @@ import metasplit
 from metasplit.models.conv4 import Conv4, conv4_kernels
 from metasplit.models.plain_conv4 import plain_conv4
 from metasplit.models.prior import Prior, statistics_over
+from metasplit.models.resnet12 import resnet12
 from metasplit.runs.checkpoint import Checkpoint
 from metasplit.runs.export import export_run
 from metasplit.runs.folder import RunFolder
-from tests.helpers import FREE, relative_error
+from metasplit.runs.migration import completed
+from tests.helpers import FREE, relative_error, workload_of
 
 FILTERS, SIZE, IMAGES = 16, 32, 7
 PRIOR = {"model.prior_images": IMAGES, "model.feature_length": 1, "inner.optimizer": "ridge"}
@@ -152,3 +154,44 @@ def test_another_model_says_that_it_ignores_what_the_recipe_sets_for_conv4(tiny,
     run = metasplit.train(**own | {"model.prior_images": 5, "model.feature_blur": True})
     assert "ignores model.feature_blur and model.prior_images" in caplog.text
     assert run.results["test"] == metasplit.train(**own | {"out": "other"}).results["test"]
+
+
+RESNET = PRIOR | {"model": "resnet12", "lam": 0.1, "model.args.widths": [2, 3, 4, 5], "precision": "float64"}
+
+
+def test_a_resnets_prior_counts_as_its_images_would(tiny):
+    """Measured on the batch itself it changes nothing, and a smaller batch then moves towards the whole one."""
+    model = workload_of(tiny | RESNET | {"model.prior_images": 10**9}).components.model
+    weights, pixels = model.initial_weights(2, 0), images(1, 6)
+    plain = resnet12(2, widths=[2, 3, 4, 5]).double()
+    plain.load_state_dict(weights, strict=False)
+    expected, one_task = plain[:-1](floats(pixels[0]))[None], {name: value[None] for name, value in weights.items()}
+    queries, support = model.prepare(pixels[:, 2:]), model.prepare(pixels[:, :2])
+    assert relative_error(model.features(one_task, queries, support), expected[:, 2:]) > 0.01
+
+    model.complete_fixed_state(weights, lambda index, count: pixels)
+    assert relative_error(model.features(one_task, model.prepare(pixels)), expected) < 1e-10
+    assert relative_error(model.features(one_task, queries, support), expected[:, 2:]) < 1e-6
+    assert relative_error(model.feature_mean(expected[:, :2]), expected.mean(1, keepdim=True)) < 1e-6
+
+
+def test_a_resnets_adapted_module_has_the_same_pooled_statistics(tiny):
+    model = workload_of(tiny | RESNET).components.model
+    weights, support, queries = model.initial_weights(2, 0), images(1, 2), images(1, 3)
+    weights["head.weight"] = torch.randn_like(weights["head.weight"])
+    model.complete_fixed_state(weights, lambda index, count: images(1, 2))
+    found = model.forward({k: v[None] for k, v in weights.items()}, model.prepare(queries), model.prepare(support))
+    assert relative_error(model.as_module(weights, floats(support[0]))(floats(queries[0])), found[0]) < 1e-10
+
+
+def test_a_resnets_prior_is_stored_and_one_that_was_ignored_stays_so(tiny):
+    run = metasplit.train(**tiny | RESNET | {"steps": 1})
+    assert metasplit.evaluate(run)["test"] == run.results["test"]
+    again = metasplit.train(**tiny | RESNET | {"steps": 0, "init_from": run.path, "model.prior_images": 0})
+    assert Checkpoint.load(run.path / "best.pt").fixed and not Checkpoint.load(again.path / "best.pt").fixed
+    assert again.results["test"]["loss"] != pytest.approx(run.results["test"]["loss"], 1e-3)
+
+    record = RunFolder(run.path).record()
+    earlier = record | {"identity": {k: v for k, v in record["identity"].items() if k != "model.prior_images"}}
+    stored = record, earlier, {"settings": record["settings"], "fixed": {}}
+    assert [completed(one)["settings"]["model"]["prior_images"] for one in stored] == [IMAGES, 0, 0]

@@ -14,14 +14,23 @@ from torch.overrides import TorchFunctionMode
 from metasplit.errors import MetasplitError
 from metasplit.models.bridge.plain_forms import widened
 
+Pooled = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+"""From the mean and variance of so many examples to those that are used."""
 BY_AXES = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 
-def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, support: int | None) -> Tensor:
+def normalise(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, support: int | None, pooled: Pooled | None = None
+) -> Tensor:
     x = widened(x, torch.float32)  # under autocast
     axes, per_channel = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
-    centred = x - x[:support].mean(axes, keepdim=True)
-    scale = (centred[:support].square().mean(axes, keepdim=True) + eps).rsqrt()
+    mean = x[:support].mean(axes)
+    centred = x - mean.view(per_channel)
+    variance = centred[:support].square().mean(axes)
+    if pooled:
+        mean, variance = pooled(mean, variance, len(x[:support]))
+        centred = x - mean.view(per_channel)
+    scale = (variance.view(per_channel) + eps).rsqrt()
     result = centred * (scale if weight is None else scale * weight.view(per_channel))
     return result if bias is None else result + bias.view(per_channel)
 
@@ -33,15 +42,17 @@ class TaskBatchNorm(nn.Module):
         super().__init__()
         self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
         self.support: int | None = None
+        self.pooled: Pooled | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalise(x, self.weight, self.bias, self.eps, self.support)
+        return normalise(x, self.weight, self.bias, self.eps, self.support, self.pooled)
 
     def fixed_at(self, x: Tensor) -> nn.Module:
         """PyTorch's own layer, with the statistics of `x` as its running ones."""
         layer = BY_AXES[x.ndim](x.shape[1], self.eps).to(x).eval()
         layer.weight, layer.bias = self.weight, self.bias
-        layer.running_var, layer.running_mean = _statistics(x)
+        variance, mean = statistics_of(x)
+        layer.running_mean, layer.running_var = self.pooled(mean, variance, len(x)) if self.pooled else (mean, variance)
         return layer
 
 
@@ -74,7 +85,7 @@ class FusedTaskBatchNorm(nn.Module):
         (x, running_mean), *others = mode.calls
         if others or running_mean is None or running_mean is not self.wrapped.running_mean:
             return None
-        self.wrapped.running_var, self.wrapped.running_mean = _statistics(x)
+        self.wrapped.running_var, self.wrapped.running_mean = statistics_of(x)
         return self.wrapped
 
 
@@ -160,5 +171,6 @@ def _is_plain(layer: _BatchNorm) -> bool:
     return not (own_forward or layer._modules or layer._forward_hooks or layer._forward_pre_hooks)
 
 
-def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+def statistics_of(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The variance and the mean of each channel."""
     return torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)

@@ -7,7 +7,7 @@ from metasplit.data.settings import LEGACY_NAMES
 from metasplit.models.own_module.with_prior import PREFIX as PRIOR
 from metasplit.models.settings import ModelSettings
 from metasplit.runs.leaks import NOT_IN_IMAGENET, Leak, weights_from_outside
-from metasplit.schema import merge
+from metasplit.schema import flatten, merge
 
 # The keys that came later, at what they were until then, each beside a key that shows whether it applies.
 LATER_KEYS = {
@@ -18,6 +18,7 @@ LATER_KEYS = {
     "outer.weight_decay": (0.0, "outer.lr"),
     "eval.test_queries": (1, "eval.episodes"),
 }
+NO_PRIOR = {"model.prior_images": 0}
 RENAMED_KEYS = {"model.reaches": "model.behaviour", "method.reaches": "method.behaviour"}
 WORDS_OF_LEAKS = {
     Leak.IMAGENET: "seen ImageNet",
@@ -34,9 +35,9 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
     if "settings" in record:  # a split that was drawn at random was then drawn in another way
         data = record["settings"]["data"]
         record["settings"] = {**record["settings"], "data": {"legacy": data["name"] in LEGACY_NAMES, **data}}
-        if _ignored_its_prior(record):
-            record["settings"] = merge(record["settings"], {"model.prior_images": 0})
-            record |= {"identity": record["identity"] | {"model.prior_images": 0}} if "identity" in record else {}
+    if _ignored_its_prior(record):
+        record |= {"settings": merge(record["settings"], NO_PRIOR)} if "settings" in record else {}
+        record |= {"identity": record["identity"] | NO_PRIOR} if "identity" in record else {}
     for part in record.keys() & {"identity", "protocol"}:
         entries = {RENAMED_KEYS.get(key, key): value for key, value in record[part].items()}
         later = {key: value for key, (value, sign) in LATER_KEYS.items() if sign in entries and key not in entries}
@@ -50,12 +51,14 @@ def completed(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ignored_its_prior(record: Mapping[str, Any]) -> bool:
     """ResNet-12 once had none, whatever its settings said."""
-    model = record["settings"]["model"]
-    if model["name"] != "resnet12" or model.get("_target_") or model["batch_norm"] != "batch":
-        return False
     if "identity" in record:
-        return "model.prior_images" not in record["identity"]
-    return "fixed" in record and not any(name.startswith(PRIOR) for name in record["fixed"])
+        entries, has_one = record["identity"], "model.prior_images" in record["identity"]
+    elif "fixed" in record:
+        entries, has_one = flatten(record["settings"]), any(name.startswith(PRIOR) for name in record["fixed"])
+    else:
+        return False
+    kind = [entries.get(f"model.{key}") for key in ("name", "_target_", "batch_norm")]
+    return kind == ["resnet12", None, "batch"] and not has_one
 
 
 def _leaks_of(record: Mapping[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from metasplit.meta.solver import autograd_hessian_product, hessian_product
+from metasplit.meta.solver import autograd_hessian_product
 from metasplit.meta.update import Descent, Step, update
 from metasplit.models.conv4 import Conv4, Conv4Shape
 from metasplit.models.kernels.portable import PortableKernels
@@ -80,14 +80,15 @@ class Trial:
         loss, gradient = objective.loss_and_gradient(weights)
         if gradient_only:
             return {"loss": loss, "gradient": gradient}
+        traced, fused = autograd_hessian_product(objective, weights)(direction), objective.fused_hessian(weights)
         return {
             "output": objective.outputs(weights),
             "inductive output": objective.outputs(weights, objective),
             "traced output": objective.outputs(weights.clone().requires_grad_()).detach(),  # through the primitives
             "loss": loss,
             "gradient": gradient,
-            "Hessian-vector product": hessian_product(objective, weights)(direction),
-            "traced Hessian-vector product": autograd_hessian_product(objective, weights)(direction),
+            "Hessian-vector product": fused(direction) if fused else traced,
+            "traced Hessian-vector product": traced,
             "inner update": _updates(kernels, weights, direction),
         }
 

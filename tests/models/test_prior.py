@@ -191,7 +191,7 @@ def test_a_resnets_prior_is_stored_and_one_that_was_ignored_stays_so(tiny):
     assert Checkpoint.load(run.path / "best.pt").fixed and not Checkpoint.load(again.path / "best.pt").fixed
     assert again.results["test"]["loss"] != pytest.approx(run.results["test"]["loss"], 1e-3)
 
-    record = RunFolder(run.path).record()
+    record = RunFolder(run.path).read(run.path / "run.json")
     earlier = record | {"identity": {k: v for k, v in record["identity"].items() if k != "model.prior_images"}}
     stored = record, earlier, {"settings": record["settings"], "fixed": {}}
     assert [completed(one)["settings"]["model"]["prior_images"] for one in stored] == [IMAGES, 0, 0]

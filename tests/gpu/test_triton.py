@@ -113,7 +113,7 @@ def objectives(tasks, images, filters, channels, size, way):
 @pytest.mark.parametrize(
     "case",
     [
-        (2, 2, 32, 3, 19, 3),
+        (2, 3, 32, 3, 19, 3),
         on_gpu((1, 2, 64, 1, 33, 20)),
         on_gpu((3, 18, 32, 1, 16, 128)),
         on_gpu((2, 3, 32, 3, 19, 129)),

@@ -192,7 +192,7 @@ void curvature_backward(const real *w, const real *v, const real *x, const real 
 }
 
 /* Sums over an image at a time, so that float32 never adds many terms. */
-static void add_products(const real *a, const real *b, double *sums, int images, int side) {
+static void sum_products(const real *a, const real *b, double *sums, int images, int side) {
     FOR(n, images) EACH_VECTOR(c, FILTERS) {
         vec sum = {0};
         for (ptrdiff_t at = map_size(n, side) + c; at < map_size(n + 1, side); at += FILTERS) sum += AT(a + at) * AT(b + at);
@@ -210,9 +210,9 @@ static double block_second(const Block *block, const BlockTangent *own, const re
     int side = block->side;
     double crossed[FILTERS] = {0}, squares[FILTERS] = {0}, moved[FILTERS] = {0}, total = 0;
     conv(own->x_dot, own->filter_dot, term, scratch, images, side, side, 0);
-    add_products(own->z_grad, term, crossed, images, side);
-    add_products(own->z_dot, own->z_dot, squares, images, side);
-    add_products(own->active, own->pooled_dot, moved, images, side / 2);
+    sum_products(own->z_grad, term, crossed, images, side);
+    sum_products(own->z_dot, own->z_dot, squares, images, side);
+    sum_products(own->active, own->pooled_dot, moved, images, side / 2);
     FOR(c, FILTERS) {
         double mean_dot = own->mean_dot[c], variance = squares[c] / ((double)images * side * side) - mean_dot * mean_dot;
         double second = scale_second(w[SQUARE + c], v[SQUARE + c], block->inverse_deviation[c],

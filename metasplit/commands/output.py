@@ -8,6 +8,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from metasplit.runtime.processes import is_first_process
+
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -53,4 +55,4 @@ def show_progress_messages() -> None:
             setattr(sys, name, _Lasting(stream))
     logger = logging.getLogger("metasplit")
     logger.handlers, logger.propagate = [_AboveProgressBars()], False
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)  # one voice under torchrun
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)  # one voice under torchrun

@@ -16,6 +16,7 @@ from metasplit.files import refuse_inside
 from metasplit.locks import locked
 from metasplit.paths import user_path
 from metasplit.runtime.hardware import usable_gpus
+from metasplit.runtime.processes import is_first_process
 from metasplit.schema import flatten
 
 
@@ -35,14 +36,16 @@ def one_training_at_a_time(settings: Settings) -> contextlib.AbstractContextMana
     """Jobs that differ only in their test take turns, so that the later ones find the weights of the first."""
     training = before_the_test(flatten(asdict(settings)) | {"train_way": settings.train_shape[0]})
     refuse_inside("out", settings.out, settings.data.root and user_path("data.root", settings.data.root))
+    if not is_first_process():  # which holds the lock for all of a job's processes
+        return contextlib.nullcontext()
     return locked(user_path("out", settings.out) / ".sweeps" / "locks" / short_hash(repr(training)))
 
 
 @contextlib.contextmanager
 def on_free_gpu(settings: Settings, context: Any) -> Iterator[Settings]:
     """Under joblib, holds a GPU that no other job of the sweep has. Slurm hands out GPUs itself."""
-    gpus = usable_gpus()
-    if "joblib" not in context.launcher._target_ or settings.device not in ("auto", "cuda") or not gpus:
+    may_choose = "joblib" in context.launcher._target_ and settings.device in ("auto", "cuda")
+    if not (may_choose and (gpus := usable_gpus())):
         yield settings
         return
     with claim(Path(context.sweep.dir), gpus) as index:

@@ -34,10 +34,11 @@ from metasplit.config import composition
 from metasplit.config.automatic import settings_from
 from metasplit.config.composition import CHOICES, CONFIGS, GROUPS, options
 from metasplit.config.settings import Settings
-from metasplit.errors import MetasplitError
+from metasplit.errors import MetasplitError, command_failed
 from metasplit.files import refuse_inside, write_atomically
 from metasplit.paths import user_path
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
+from metasplit.runtime.processes import is_one_of_several
 from metasplit.schema import flatten
 from metasplit.scoring.evaluation import format_score, score_lines
 from metasplit.training.extension import extended_settings
@@ -105,6 +106,9 @@ def job(config: DictConfig) -> float:
         cause = str(error) if isinstance(error, MetasplitError) else traceback.format_exc()
         print(f"error: {command}: {cause}", file=sys.stderr)
         write_atomically(log, f"{command}\n{cause}\n".encode(errors="replace"))
+        if is_one_of_several():
+            command_failed.set()
+            sys.exit(1)  # after any other exception, Hydra starts the next job
         raise JobFailed(log.parent) from None
     log.unlink(missing_ok=True)
     record_trial(context, settings, score)

@@ -1,6 +1,7 @@
 """The page that goes with exported weights: how they were made, what they score, and on what terms."""
 
 import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from tabulate import tabulate
@@ -9,6 +10,8 @@ from metasplit.config.composition import DEFAULT_RECIPE, choices_of, departures,
 from metasplit.config.settings import Settings
 from metasplit.meta.carried import MOMENT, STEPS, carries_moment
 from metasplit.meta.heads import head_of
+from metasplit.models.own_module.with_prior import PREFIX as PRIOR
+from metasplit.models.settings import ModelSettings
 from metasplit.runs.card_code import conv4_code
 from metasplit.runs.results import KEPT_THE_START, kept_the_start
 from metasplit.schema import as_typed, roles
@@ -136,10 +139,8 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
                 f"The scores come after the method's adaptation to the support (`{used}`), which this code leaves out. "
                 "`metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain module that has had it."
             )
-    elif model.feature_length:
-        parts.append(
-            f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
-        )
+    else:
+        parts += _around_a_module(model)
     if card["has_method_state"]:
         parts.append("`method_state.pt` has what the method learned besides.")
     if card["has_method_state"] and carries_moment(settings.inner):
@@ -148,3 +149,14 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
             "first is its `exp_avg_sq`, as one vector in the order of the weights."
         )
     return parts
+
+
+def _around_a_module(model: ModelSettings) -> Iterator[str]:
+    if model.feature_length:
+        yield f"The head takes features less their support's mean, each scaled to length {model.feature_length:g}."
+    if model.has("prior_images"):
+        yield (
+            f"The entries under `{PRIOR}` are not the module's. They are the training images' mean feature and batch "
+            f"statistics, and the scores pool them with a support's own, as if from {model.prior_images} more images. "
+            "`metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain module that has them pooled."
+        )

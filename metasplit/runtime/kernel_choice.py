@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from metasplit.device_errors import is_out_of_memory
 from metasplit.errors import MetasplitError
 from metasplit.models.conv4 import Conv4Shape, conv4_kernels
 from metasplit.models.kernels.compiler import tiled_library
@@ -148,4 +149,6 @@ def _outcome(compute: ComputeSettings, conv4: Conv4Shape, device: torch.device) 
     try:
         return verdict(compute, conv4, device)
     except Failed as error:
+        if error.__cause__ and is_out_of_memory(error.__cause__):  # a busy card may have room for the next run
+            raise
         return Failed(*error.args)  # without the traceback, which holds the trial's tensors

@@ -16,9 +16,19 @@ from metasplit.errors import command_failed
 T = TypeVar("T")
 
 
+def is_one_of_several() -> bool:
+    """Then a process that fails must not go on to other work: the others would take its next message for this one's."""
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def is_first_process() -> bool:
+    """Known before the processes have met."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 class Processes:
     def __init__(self, device: torch.device) -> None:
-        launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+        launched = is_one_of_several()
         if launched and not dist.is_initialized():
             # Flags and scores travel by gloo, so agreeing on them never waits for a GPU.
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -83,7 +83,7 @@ class Trial:
         traced, fused = autograd_hessian_product(objective, weights)(direction), objective.fused_hessian(weights)
         return {
             "output": objective.outputs(weights),
-            "inductive output": objective.outputs(weights, objective),
+            "inductive output": objective.window(0, 1).outputs(weights, objective),
             "traced output": objective.outputs(weights.clone().requires_grad_()).detach(),  # through the primitives
             "loss": loss,
             "gradient": gradient,

@@ -25,7 +25,7 @@ PICTURES_AT_ONCE = {"cpu": 8, "cuda": 128}  # on a CPU, so that their feature ma
 
 
 def open_classifying_run(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Components, Learned]:
-    run = Reopened(folder)
+    run = Reopened(folder, overrides)
     if not (data := run.checkpoint.settings.data).has_classes:
         raise MetasplitError(
             f"{folder.path} was trained on data={data.name}, which has no images or classes. Give a run on classes."

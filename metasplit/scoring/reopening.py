@@ -25,13 +25,13 @@ logger = logging.getLogger(__name__)
 class Reopened:
     """A run's best checkpoint. For an unfinished run that is the best so far, and a warning says so."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, overrides: Mapping[str, Any]) -> None:
         self.folder, self.is_finished = folder, folder.is_finished
         self.checkpoint: Checkpoint = folder.load_best("run", unfinished=True)
         trained, record = self.checkpoint.settings, folder.record()
         self.identity: dict[str, Any] = record["identity"]
-        device = resolve_device("auto" if trained.device != "cpu" else "cpu")
-        self.changed_code = changed_code(trained, record, device)
+        asked = self.settings({"device": overrides.get("device", "auto")}, ADAPTATION_KEYS).device
+        self.changed_code = changed_code(trained, record, resolve_device(asked if trained.device != "cpu" else "cpu"))
         self.warnings = [
             f"The code of {name} has changed since this run was trained."
             for key, name in (("method.source", trained.method.rule), ("model.source", trained.model._target_))

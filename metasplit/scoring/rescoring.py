@@ -26,7 +26,7 @@ from metasplit.runs.folder import RunFolder, folders_under
 from metasplit.runs.leaks import possible_leaks
 from metasplit.runs.lineage import beside, seen_by
 from metasplit.runs.results import describe_scoring
-from metasplit.runtime.processes import Processes
+from metasplit.runtime.processes import Processes, is_one_of_several
 from metasplit.schema import flatten, merge, recorded
 from metasplit.scoring.evaluation import TRANSDUCTIVE, Scorer
 from metasplit.scoring.frozen_features import FrozenFeatures
@@ -69,9 +69,9 @@ def rescore(
     folders, evaluations, failures = _runs_under(path), [], []
     for folder in folders:
         try:
-            evaluations += _evaluate(Reopened(folder), split, variants, episodes, output, show)
+            evaluations += _evaluate(Reopened(folder, changes), split, variants, episodes, output, show)
         except MetasplitError as error:
-            if is_one_run:
+            if is_one_run or is_one_of_several():
                 raise
             failures.append((folder.path, str(error)))
     is_single = is_one_run and not listed

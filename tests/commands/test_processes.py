@@ -10,7 +10,11 @@ import pytest
 import torch
 
 import metasplit
+from metasplit.commands import train
+from metasplit.commands.main import main
 from metasplit.commands.sweeps import claim
+from metasplit.errors import command_failed
+from metasplit.scoring import rescoring
 from metasplit.training.step import MetaStep
 from tests.helpers import ENVIRONMENT, REPOSITORY, arguments, results_in, scores_in
 
@@ -61,6 +65,7 @@ def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch, optimizer):
             "--nproc-per-node=2",
             *rendezvous,
             TRAIN[1],
+            *["-m"] * (meta_batch == 1),
             *arguments(settings),
         )
     )
@@ -69,6 +74,25 @@ def test_two_torchrun_processes_end_where_one_does(tiny, meta_batch, optimizer):
     assert two["test"] == pytest.approx(one["test"], abs=1e-9)
     assert two["diagnostics"] == pytest.approx(one["diagnostics"], abs=1e-9)
     assert len(list(Path("runs").glob("*/events*"))) == 1
+
+
+def test_one_of_several_processes_starts_no_other_run_after_a_failure(tiny, monkeypatch):
+    def fail(*given):
+        tried.append(given)
+        raise metasplit.MetasplitError("Only this process failed.")
+
+    for seed in (0, 1):
+        metasplit.train(**tiny | {"steps": 0, "seed": seed})
+    tried = []
+    monkeypatch.setattr(train, "_mean_over_seeds", fail)
+    monkeypatch.setattr(rescoring, "_evaluate", fail)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for count, command in enumerate([["train", "-m", *arguments(tiny), "seed=0,1"], ["evaluate", "run=runs"]], 1):
+        command_failed.clear()
+        with pytest.raises(SystemExit):
+            main(command)
+        assert len(tried) == count and command_failed.is_set()
 
 
 def test_a_parallel_sweep_equals_a_serial_one(tiny, cli):

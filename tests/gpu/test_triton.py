@@ -203,6 +203,7 @@ def test_the_inner_update(adam, guarded, full_batch):
 @pytest.mark.parametrize(
     "change",
     [
+        {"method": "train-val", "cg.steps": 1, "shot": 1, "data.channels": 1} | CENTRED,
         on_gpu({"method": "train-train"}),
         on_gpu({"method": "train-val", "cg.steps": 1}),
         *(on_gpu({"method": method} | CENTRED) for method in ("train-train", "train-val", "maml")),

@@ -184,9 +184,11 @@ def test_a_resnets_adapted_module_has_the_same_pooled_statistics(tiny):
     assert relative_error(model.as_module(weights, floats(support[0]))(floats(queries[0])), found[0]) < 1e-10
 
 
-def test_a_resnets_prior_is_stored_and_one_that_was_ignored_stays_so(tiny):
+def test_a_resnets_prior_is_stored_and_one_that_was_ignored_stays_so(tiny, cli):
     run = metasplit.train(**tiny | RESNET | {"steps": 1})
     assert metasplit.evaluate(run)["test"] == run.results["test"]
+    cli("export", f"run={run.path}", "output=exported")
+    assert f"as if from {IMAGES} more images" in Path("exported/README.md").read_text(encoding="utf-8")
     again = metasplit.train(**tiny | RESNET | {"steps": 0, "init_from": run.path, "model.prior_images": 0})
     assert Checkpoint.load(run.path / "best.pt").fixed and not Checkpoint.load(again.path / "best.pt").fixed
     assert again.results["test"]["loss"] != pytest.approx(run.results["test"]["loss"], 1e-3)

@@ -123,10 +123,11 @@ def test_one_slow_timing_does_not_lose_the_kernels(monkeypatch):
     assert kernel_choice._speed(trial, Right(), False) == 2
 
 
-def test_a_failed_check_is_not_repeated(monkeypatch):
+@pytest.mark.parametrize(("cause", "count"), [(None, 1), (torch.OutOfMemoryError(), 2)])
+def test_a_failed_check_is_repeated_only_after_lack_of_memory(monkeypatch, cause, count):
     def fail(*given):
         checks.append(given)
-        raise kernel_choice.Failed("are wrong")
+        raise kernel_choice.Failed("are wrong") from cause
 
     checks = []
     monkeypatch.setattr(kernel_choice, "verdict", fail)
@@ -134,7 +135,7 @@ def test_a_failed_check_is_not_repeated(monkeypatch):
         with pytest.raises(kernel_choice.Failed, match="are wrong"):
             kernel_choice._verdict_once(ComputeSettings(), SHAPE, CPU)
     kernel_choice._outcome.cache_clear()
-    assert len(checks) == 1
+    assert len(checks) == count
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import metasplit
 from metasplit import MetaLearner
 from metasplit.benchmark.contenders import generic_weights
 from metasplit.commands import sweeps
@@ -155,3 +156,11 @@ def test_a_card_that_torch_has_no_code_for_is_refused_with_the_remedy(monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a card")
     with contextlib.nullcontext() if runs else pytest.raises(MetasplitError, match=r"Install a build.*device=cpu"):
         assert hardware.resolve_device("auto") == torch.device("cuda", 0)
+
+
+def test_device_cpu_keeps_a_stored_run_away_from_the_cards(tiny, monkeypatch):
+    monkeypatch.setattr(hardware, "usable_gpus", lambda: 0)
+    run = metasplit.train(**tiny | {"steps": 0, "device": "auto"})
+    monkeypatch.setattr(hardware, "usable_gpus", lambda: pytest.fail("The GPUs were asked for."))
+    assert metasplit.evaluate(run, device="cpu")["test"] == run.results["test"]
+    assert run.adapt(torch.rand(2, 3, 16, 16), [0, 1], device="cpu")(torch.rand(1, 3, 16, 16)).shape == (1, 2)

@@ -30,8 +30,7 @@ short:
     method: *penalised
     set: {steps: 200, eval: {every: 100}}
   # Steps of the head alone are cheap, so it takes more and smaller ones. Tuned on miniImageNet.
-  - &anil
-    data: [mini-imagenet, tiered-imagenet, folder]
+  - data: [mini-imagenet, tiered-imagenet, folder]
     method: [anil]
     set:
       inner: {steps: 10, lr: 0.02}
@@ -105,10 +104,13 @@ paper:
   - data: *images
     method: *penalised
     set: *matched
+  # The same features and rate gain these methods 5 to 28 points (results/tuning/no-penalty). meta-sgd loses by them.
+  - data: *images
+    method: [maml, fomaml, anil, reptile]
+    set: {model: {feature_length: 300.0}, inner: {lr: auto}}
   - data: *images
     method: [baseline]
     set: {steps: 0}
-  - *anil
   - *omniglot_meta_sgd
   - *omniglot_baseline
   - *vectors

@@ -23,7 +23,7 @@ from tests.helpers import ONE_QUERY, REPOSITORY
 
 RESULTS = REPOSITORY / "results"
 MINI, TIERED = "mini-imagenet", "tiered-imagenet"
-DATA = {MINI: "miniImageNet", TIERED: "tieredImageNet", "cifar-fs": "CIFAR-FS"}
+DATA = {MINI: "miniImageNet", TIERED: "tieredImageNet", "cifar-fs": "CIFAR-FS", "omniglot": "Omniglot"}
 WHOLE, IMPLICIT, SPLIT = METHODS = "train-train", "train-train-implicit", "train-val"
 MODES = {"transductive": TRANSDUCTIVE, "inductive": "test"}
 PREPRINT = {"protonet": {1: "55.5", 5: "72.0"}, "r2d2": {1: "60.0", 5: "76.1"}}  # Bertinetto et al. 2018, on CIFAR-FS
@@ -189,7 +189,20 @@ def frozen_features():
     return table(["data", "shots", "frozen", *(f"gain of `{one}`" for one in METHODS), f"split less `{WHOLE}`"], lines)
 
 
-TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, frozen_features, fast, baselines
+def no_penalty():
+    pairs = {}
+    for run in runs_in("tuning/no-penalty"):
+        key, val = tuple(run.results[name] for name in ("data", "method", "steps")), run.results["val"]
+        figure = f"{100 * val['accuracy']:.1f} ± {100 * val['ci95']:.1f}"
+        pairs.setdefault(key, {})[run.identity["model.feature_length"]] = figure
+    lines = [
+        [DATA[data], f"`{method}`", steps, pair[None], pair[300]]
+        for (data, method, steps), pair in sorted(pairs.items())
+    ]
+    return table(["data", "method", "steps", "free features", "length 300"], lines)
+
+
+TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, no_penalty, frozen_features, fast, baselines
 
 
 @functools.cache

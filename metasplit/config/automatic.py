@@ -54,9 +54,13 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     return build(Settings, merge(values, {key: derived[key] for key in open_keys}))
 
 
+def inner_rate_for(feature_length: float, train_way: int) -> float:
+    return float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
+
+
 def inner_loop_for(lam: float, feature_length: float, train_way: int) -> dict[str, float]:
     """What the `DERIVED` come to. The steps grow with the root of the inner problem's condition number."""
-    rate = float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
+    rate = inner_rate_for(feature_length, train_way)
     root = math.sqrt(1 + 1 / max(rate * lam, 1e-9))
     steps = min(math.ceil(root) + 1, MOST_STEPS)
     solver_steps = min(math.ceil(max(root, math.sqrt(BACKBONE_CURVATURE / max(lam, 1e-9)))), MOST_STEPS)

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import torch
 
+from metasplit.config.automatic import inner_rate_for
 from metasplit.config.settings import Settings
 from metasplit.data.episodes import EpisodeSource
 from metasplit.errors import MetasplitError
+from metasplit.meta.algorithm import Algorithm
 from metasplit.models.base import Model, Weights
 from metasplit.models.plain_conv4 import last_side
 
 COPIES_OF_THE_WEIGHTS = 6  # w0, the optimiser's two moments, and a task's weights, gradient and sum
+OVERSHOOTING = 3  # times the inverse curvature. Descent is stable up to 2, and the curvature is an estimate
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +61,18 @@ def check_model_keys(settings: Settings, episodes: EpisodeSource) -> None:
             )
         if not (settings.pretrain.epochs or settings.init_from or settings.extend):
             logger.warning("model.prior_images will keep the statistics of untrained weights. Add pretrain.epochs.")
+
+
+def check_inner_rate(settings: Settings, algorithm: Algorithm) -> None:
+    """A rate from a paper is for features of a free length. On long ones it overshoots, with no sign but the score."""
+    length, inner = settings.model.feature_length, settings.inner
+    descends = inner.optimizer == "sgd" and algorithm.method.uses_inner_loop and settings.data.has_classes
+    if length and descends and inner.lr > OVERSHOOTING * (rate := inner_rate_for(length, settings.train_shape[0])):
+        logger.warning(
+            "inner.lr=%g overshoots on features of length %g, which suit about %g. Lower it, or set "
+            "model.feature_length=null for the plain network.",
+            *(inner.lr, length, rate),
+        )
 
 
 def check_weights_fit(model: Model, weights: Weights, run: str, needed: str = "") -> None:

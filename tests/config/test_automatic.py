@@ -46,6 +46,27 @@ def test_a_small_penalty_gets_more_steps_and_a_typed_number_stays():
     assert (typed.inner.steps, typed.cg.steps) == (2, small.cg.steps)
 
 
+@pytest.mark.parametrize("method", ["maml", "fomaml", "anil", "reptile"])
+@pytest.mark.parametrize("data", REAL)
+def test_the_methods_that_descend_without_a_penalty_have_the_same_features_and_rate(data, method):
+    own, penalised = (compose({"data": data, "method": one}) for one in (method, "train-val"))
+    assert (own.model, own.inner.lr, own.lam) == (penalised.model, penalised.inner.lr, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        ({}, False),
+        ({"inner.lr": 0.01}, True),
+        ({"inner.lr": 0.01, "model.feature_length": None}, False),
+        ({"inner.lr": 0.01, "inner.optimizer": "adam"}, False),
+    ],
+)
+def test_a_rate_for_free_features_is_named_on_long_ones(tiny, caplog, change, warns):
+    metasplit.train(**tiny | {"method": "fomaml", "steps": 0} | change)
+    assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in caplog.text) == (warns, warns)
+
+
 @pytest.mark.parametrize(("images", "steps", "every"), [(60, 100, 25), (2400, 1000, 250), (10**6, 4000, 1000)])
 def test_a_folder_gets_steps_by_its_size(images, steps, every):
     settings = compose({"data": "folder"})

@@ -90,9 +90,8 @@ def test_leaking_tasksets_and_a_wrong_pixel_scale_are_refused(datasets, tiny):
 
 @pytest.mark.parametrize("method", ["maml", "fomaml"])
 def test_mamls_meta_gradient_equals_learn2learns(tiny, method):
-    workload = workload_of(
-        tiny | {"method": method, "precision": "float64", "meta_batch": 1, "inner.lr": 0.1, "outer.learn_head": True}
-    )
+    plain = {"model.feature_length": None, "inner.lr": 0.1, "outer.learn_head": True}
+    workload = workload_of(tiny | plain | {"method": method, "precision": "float64", "meta_batch": 1})
     w0, network = generic_weights(workload), plain_conv4(3, 16, 3, 16).double()
     network.load_state_dict(workload.step.unpack(w0).weights)
     (images,), (y,) = workload.step.tasks([0])

@@ -63,7 +63,7 @@ def test_the_methods_that_descend_without_a_penalty_have_the_same_features_and_r
     ],
 )
 def test_a_rate_for_free_features_is_named_on_long_ones(tiny, caplog, change, warns):
-    metasplit.train(**tiny | {"method": "fomaml", "steps": 0} | change)
+    metasplit.train(**tiny | {"method": "reptile", "steps": 0} | change)
     assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in caplog.text) == (warns, warns)
 
 

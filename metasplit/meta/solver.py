@@ -28,15 +28,17 @@ def conjugate_gradient(matrix: Curvature, target: Tensor, steps: int, with_resid
     square = dot(residual, residual)
     moved = fell_back = torch.zeros_like(square, dtype=torch.bool)
     for remaining in reversed(range(steps)):
-        goes_on, along = bool(remaining) or with_residual, None if remaining else matrix.along
-        applied = matrix(direction) if goes_on or not along else direction
-        curvature = along(direction) if along else dot(direction, applied)
+        applied = matrix(direction) if remaining or with_residual else None
+        if matrix.along and not remaining:  # even beside a product, so that logging a step leaves its bits as they are
+            curvature = matrix.along(direction)
+        else:
+            curvature = dot(direction, matrix(direction) if applied is None else applied)
         unfinished = ~fell_back & (square > torch.finfo(target.dtype).eps ** 2)
         active = unfinished & (curvature > 0)
         fell_back, moved = fell_back | (unfinished & ~active), moved | active
         step = square / curvature
         value = torch.where(active, value.addcmul(step, direction), value)
-        if goes_on:
+        if applied is not None:
             residual = torch.where(active, residual.addcmul(step, applied, value=-1), residual)
             square, earlier = dot(residual, residual), square
             direction = torch.where(active, residual.addcmul(square / earlier, direction), direction)

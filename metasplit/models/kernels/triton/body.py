@@ -1,5 +1,6 @@
 """One pass through Conv-4's blocks for many tasks. Weights are a row for each, in the order of `plain_conv4`'s."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -61,12 +62,10 @@ class TritonBody(Body):
         return _place(weights) == self._place
 
     def backward(self, grad: Tensor, gradient: Tensor) -> None:
-        kernels = self._kernels
-        for block, taps in zip(self._blocks[::-1], self._transposed.unbind()[::-1], strict=True):
-            z_grad = self._norm_backward(block, dense(grad), gradient).z_grad
-            kernels.filter_gradient(block.x, z_grad, gradient[:, block.start :])
-            grad = kernels.convolve(z_grad, taps, BACKWARD)
-        parts = kernels.stem_gradient_parts(self._x, grad, self._winners)
+        def to_filters(block: Block, slopes: Slopes) -> None:
+            self._kernels.filter_gradient(block.x, slopes.z_grad, gradient[:, block.start :])
+
+        parts = self._back_to_stem(grad, gradient, to_filters)
         strides = self._weights.stride(0), gradient.stride(0)
         self._per_filter(stem.fold_backward, parts, self._weights, *self._moments, gradient, *strides, parts.shape[1])
 
@@ -96,6 +95,13 @@ class TritonBody(Body):
     def _normalise(self, pooled: Tensor, statistics: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         self._per_pixel(norm.normalise, pooled, *statistics, y := torch.empty_like(pooled))
         return y
+
+    def _back_to_stem(self, grad: Tensor, gradient: Tensor, visit: Callable[[Block, Slopes], None]) -> Tensor:
+        """Visits the later blocks from the last, and gives the partial sums of the folded filters' gradient."""
+        for block, taps in zip(self._blocks[::-1], self._transposed.unbind()[::-1], strict=True):
+            visit(block, slopes := self._norm_backward(block, dense(grad), gradient))
+            grad = self._kernels.convolve(slopes.z_grad, taps, BACKWARD)
+        return self._kernels.stem_gradient_parts(self._x, grad, self._winners)
 
     def _norm_backward(self, block: Block, grad: Tensor, gradient: Tensor) -> Slopes:
         """Writes the gradients of γ and β to their places in `gradient`."""
@@ -128,15 +134,15 @@ class _Tangents:
     """A tangent decides no ReLU and no window, so all its products are as narrow as a gradient's."""
 
     def __init__(self, body: TritonBody, grad: Tensor) -> None:
-        self._body, kernels = body, body._kernels
+        self._body = body
         self._filters, _ = body._pack(body._weights, BACKWARD, None)
         self._slopes: list[tuple[Slopes, tuple[Tensor, Tensor]]] = []
+
+        def keep(_: Block, slopes: Slopes) -> None:
+            self._slopes.insert(0, (slopes, body._kernels.totals(slopes.sums, None)))
+
         unused = body._weights.new_empty(body._weights.shape)
-        for block, taps in zip(body._blocks[::-1], body._transposed.unbind()[::-1], strict=True):
-            slopes = body._norm_backward(block, dense(grad), unused)
-            self._slopes.insert(0, (slopes, kernels.totals(slopes.sums, None)))
-            grad = kernels.convolve(slopes.z_grad, taps, BACKWARD)
-        self._folded_grad = kernels.stem_gradient_parts(body._x, grad, body._winners).sum(1)
+        self._folded_grad = body._back_to_stem(grad, unused, keep).sum(1)
 
     def forward(self, direction: Tensor) -> Tensor:
         body, kernels, direction = self._body, self._body._kernels, dense_rows(direction)

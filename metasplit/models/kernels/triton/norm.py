@@ -18,17 +18,31 @@ def coefficients(
     return tl.load(mean + task * FILTERS + own), inverse, tl.load(gamma) * inverse, tl.load(gamma + FILTERS)
 
 
+@triton.jit
+def own_pixels(
+    pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[Scalar, Scalar, Tile, Tile]:
+    """This program's task and tile, the offsets of its pixels, and which of them are inside the map."""
+    task, tile = task_and_tile(tasks)
+    pixel = tile * BLOCK + tl.arange(0, BLOCK)
+    return task, tile, at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
+
+
+@triton.jit
+def through_relu(values: Tile, centred: Tile, scale: Tile, beta: Tile) -> Tile:
+    """`values`, or 0 where the forward pass's ReLU is off. A NaN leaves it on."""
+    return tl.where(centred * scale[None, :] + beta[None, :] <= 0, 0.0, values)
+
+
 @triton.jit(do_not_specialize=["task_stride", "pixels", "tasks"], do_not_specialize_on_alignment=["gamma"])
 def normalise(
     pooled: Pointer, gamma: Pointer, mean: Pointer, variance: Pointer, y: Pointer,
     task_stride: Scalar, pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, tile = task_and_tile(tasks)
+    task, _, offset, inside = own_pixels(pixels, tasks, FILTERS, BLOCK)
     centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
-    pixel = tile * BLOCK + tl.arange(0, BLOCK)
-    offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
-    values = (tl.load(pooled + offset, inside) - centre[None, :]) * scale[None, :] + beta[None, :]
-    tl.store(y + offset, tl.where(values <= 0, 0.0, values), inside)  # a NaN stays
+    centred = tl.load(pooled + offset, inside) - centre[None, :]
+    tl.store(y + offset, through_relu(centred * scale[None, :] + beta[None, :], centred, scale, beta), inside)
 
 
 @triton.jit(do_not_specialize=["task_stride", "pixels", "tasks"], do_not_specialize_on_alignment=["gamma"])
@@ -37,12 +51,10 @@ def normalise_backward(
     sums: Pointer, task_stride: Scalar, pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turns the output's gradient into the pooled map's, and sums what the statistics' gradients need."""
-    task, tile = task_and_tile(tasks)
+    task, tile, offset, inside = own_pixels(pixels, tasks, FILTERS, BLOCK)
     centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
-    pixel = tile * BLOCK + tl.arange(0, BLOCK)
-    offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
     centred = tl.load(pooled + offset, inside, 0.0) - centre[None, :]
-    active = tl.where(centred * scale[None, :] + beta[None, :] <= 0, 0.0, tl.load(grad + offset, inside, 0.0))
+    active = through_relu(tl.load(grad + offset, inside, 0.0), centred, scale, beta)
     tl.store(pooled_grad + offset, active * scale[None, :], inside)
     store_sums(sums, active, active * centred, task, tile, tasks, FILTERS)
 

@@ -7,10 +7,10 @@ A name that ends in _dot is such a derivative. Each window's winner and each ReL
 import triton
 import triton.language as tl
 
-from metasplit.models.kernels.triton.norm import coefficients
+from metasplit.models.kernels.triton.norm import coefficients, own_pixels, through_relu
 from metasplit.models.kernels.triton.pool import both_totals, store_sums
 from metasplit.models.kernels.triton.stem import first_filter
-from metasplit.models.kernels.triton.tiles import Pointer, Scalar, Tile, at, task_and_tile, total
+from metasplit.models.kernels.triton.tiles import Pointer, Scalar, Tile, total
 
 
 @triton.jit
@@ -45,15 +45,13 @@ def normalise_tangent(
     pooled: Pointer, pooled_dot: Pointer, gamma: Pointer, mean: Pointer, variance: Pointer, dots: Pointer,
     y_dot: Pointer, task_stride: Scalar, pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, tile = task_and_tile(tasks)
+    task, _, offset, inside = own_pixels(pixels, tasks, FILTERS, BLOCK)
     centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
     centre_dot, _, scale_dot, beta_dot = _dots(dots, task, FILTERS)
-    pixel = tile * BLOCK + tl.arange(0, BLOCK)
-    offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
     centred = tl.load(pooled + offset, inside, 0.0) - centre[None, :]
     centred_dot = tl.load(pooled_dot + offset, inside, 0.0) - centre_dot[None, :]
     values = centred * scale_dot[None, :] + centred_dot * scale[None, :] + beta_dot[None, :]
-    tl.store(y_dot + offset, tl.where(centred * scale[None, :] + beta[None, :] <= 0, 0.0, values), inside)
+    tl.store(y_dot + offset, through_relu(values, centred, scale, beta), inside)
 
 
 @triton.jit(do_not_specialize=["task_stride", "pixels", "tasks"], do_not_specialize_on_alignment=["gamma"])
@@ -62,16 +60,13 @@ def normalise_backward_tangent(
     variance: Pointer, dots: Pointer, pooled_grad_dot: Pointer, sums: Pointer,
     task_stride: Scalar, pixels: Scalar, tasks: Scalar, FILTERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, tile = task_and_tile(tasks)
+    task, tile, offset, inside = own_pixels(pixels, tasks, FILTERS, BLOCK)
     centre, _, scale, beta = coefficients(gamma, mean, variance, task, task_stride, FILTERS)
     centre_dot, _, scale_dot, _ = _dots(dots, task, FILTERS)
-    pixel = tile * BLOCK + tl.arange(0, BLOCK)
-    offset, inside = at(pixel, task, tasks, FILTERS), (pixel < pixels)[:, None]
     centred = tl.load(pooled + offset, inside, 0.0) - centre[None, :]
     centred_dot = tl.load(pooled_dot + offset, inside, 0.0) - centre_dot[None, :]
-    is_off = centred * scale[None, :] + beta[None, :] <= 0
-    active = tl.where(is_off, 0.0, tl.load(grad + offset, inside, 0.0))
-    active_dot = tl.where(is_off, 0.0, tl.load(grad_dot + offset, inside, 0.0))
+    active = through_relu(tl.load(grad + offset, inside, 0.0), centred, scale, beta)
+    active_dot = through_relu(tl.load(grad_dot + offset, inside, 0.0), centred, scale, beta)
     tl.store(pooled_grad_dot + offset, active_dot * scale[None, :] + active * scale_dot[None, :], inside)
     store_sums(sums, active_dot, active_dot * centred + active * centred_dot, task, tile, tasks, FILTERS)
 

@@ -1,6 +1,6 @@
 """The same function as `plain_conv4`, arranged so that no full-size feature map is ever normalised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from metasplit.meta.task import Curvature
 from metasplit.meta.update import Update, update
-from metasplit.models.base import Expansion, Model, Weights
+from metasplit.models.base import Expansion, Weights
 from metasplit.models.fused_body import FusedBody, as_features, hessian
 from metasplit.models.kernels.autograd import Conv, PoolWithMoments
 from metasplit.models.kernels.native import NativeKernels
@@ -18,7 +18,7 @@ from metasplit.models.kernels.portable import PortableKernels
 from metasplit.models.kernels.protocol import Body, Kernels
 from metasplit.models.own_module.batch_norm import use_batch_statistics, with_statistics_of
 from metasplit.models.plain_conv4 import BLOCKS, EPSILON, last_side, plain_conv4
-from metasplit.models.prior import BATCH, BATCHES, FEATURE_MEAN, Prior, statistics_over
+from metasplit.models.prior import BatchStatistics, WithPrior
 
 Statistics = list[tuple[Tensor, Tensor]]
 """The mean and variance at each batch norm, as (tasks, filters)."""
@@ -50,7 +50,7 @@ def conv4_kernels(name: str, filters: int, channels: int, dtype: torch.dtype, ch
     return PortableKernels()
 
 
-class Conv4(Model):
+class Conv4(WithPrior):
     head = ("head.weight", "head.bias")
 
     def __init__(
@@ -68,7 +68,6 @@ class Conv4(Model):
         self._dtype = dtype
         self._kernels = kernels or PortableKernels()
         self._prior_images, self._device = prior_images, device
-        self.prior: Prior | None = None
 
     def initial_weights(self, way: int, seed: int) -> Weights:
         with torch.random.fork_rng(devices=[]):
@@ -93,10 +92,6 @@ class Conv4(Model):
     @property
     def is_plain_classifier(self) -> bool:
         return not self.prior
-
-    def feature_mean(self, features: Tensor) -> Tensor:
-        mean = super().feature_mean(features)
-        return self.prior.pooled_features(mean, features.shape[1]) if self.prior else mean
 
     def fused_features(
         self, vector: Tensor, batch: PreparedImages, unflatten: Callable[[Tensor], Weights]
@@ -136,27 +131,15 @@ class Conv4(Model):
         use_batch_statistics(module)
         return with_statistics_of(module, support)
 
-    def fixed_state(self) -> Weights:
-        return self.prior.state if self.prior else {}
-
     def load_fixed_state(self, state: Weights) -> None:
-        placed = {name: value.to(self._device) for name, value in state.items()}
-        self.prior = Prior(self._prior_images, placed) if placed and self._prior_images else None
+        self._load_prior(state, self._device)
 
-    @torch.no_grad()
-    def complete_fixed_state(self, weights: Weights, draw: Callable[[int, int], Tensor]) -> None:
-        """Measures the prior, unless a checkpoint has brought one."""
-        if self.prior or not self._prior_images:
-            return
-        one_task, features, statistics = {k: v[None] for k, v in weights.items()}, [], []
-        for index in range(BATCHES):
-            maps, used = self._blocks(one_task, self.prepare(draw(index, BATCH), precise=True))
-            features.append(maps.mean(0).flatten())
-            statistics.append(torch.stack([torch.cat(pair) for pair in used]))
-        state = {FEATURE_MEAN: torch.stack(features).mean(0)}
-        for block, (means, variances) in enumerate(torch.stack(statistics, dim=2), start=1):
-            state |= statistics_over(f"norm{block}", means, variances)
-        self.load_fixed_state(state)
+    def _measure(self, weights: Weights, batches: Iterable[Tensor]) -> Iterator[BatchStatistics]:
+        one_task = {name: value[None] for name, value in weights.items()}
+        for inputs in batches:
+            maps, used = self._blocks(one_task, self.prepare(inputs, precise=True))
+            norms = {f"norm{block}": (mean[0], variance[0]) for block, (mean, variance) in enumerate(used, start=1)}
+            yield BatchStatistics(maps.mean(0).flatten(), norms)
 
     def _body(self, vector: Tensor, batch: PreparedImages) -> Body | None:
         """One pass at the adapted weights serves the features' centre, the inductive statistics and the curvature."""

@@ -58,7 +58,7 @@ def test_pooling_gives_the_statistics_of_all_the_images():
 
 
 def measure_prior(model, weights, batches):
-    with mock.patch("metasplit.models.conv4.BATCHES", len(batches)):
+    with mock.patch("metasplit.models.prior.BATCHES", len(batches)):
         model.complete_fixed_state(weights, lambda index, count: batches[index])
 
 

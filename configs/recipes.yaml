@@ -104,10 +104,14 @@ paper:
   - data: *images
     method: *penalised
     set: *matched
-  # The same features and rate gain these methods 5 to 28 points (results/tuning/no-penalty). meta-sgd loses by them.
+  # These methods gain from the same features and rate (results/tuning/no-penalty), and meta-sgd loses by them. The
+  # limit is the data set's own rate, which short or free features then get.
   - data: *images
-    method: [maml, fomaml, anil, reptile]
-    set: {model: {feature_length: 300.0}, inner: {lr: auto}}
+    method: &descending [maml, fomaml, anil, reptile]
+    set: {model: {feature_length: 300.0}, inner: {lr: up-to-0.1}, eval: {inner_way: auto}}
+  - data: [mini-imagenet, tiered-imagenet, folder]
+    method: *descending
+    set: {inner: {lr: up-to-0.04}}
   - data: *images
     method: [baseline]
     set: {steps: 0}

@@ -20,6 +20,7 @@ WORDS = {  # where the last part of the key does not say it
     **{"train_tasks": "task pool", "train_way": "training way", "train_shot": "training shot"},
     **{"train_queries": "training queries", "init_from": "initial weights", "augment": "augmentation"},
     **{"eval.every": "validation interval", "eval.inner_steps": "test-time steps", "eval.seed": "episode seed"},
+    "eval.inner_way": "way of the inner rate",
     **{"val_episodes": "validation episodes", "val_batches": "validation batches", "val_way": "validation way"},
     **{"tf32": "TF32", "_target_": "class", "learn_head": "learned head", "fingerprint": "data", "n": "task size"},
     **{"left_out.val": "validation classes", "left_out.test": "test classes", "adapt": "adapted weights"},

@@ -19,7 +19,7 @@ DATA = ("data.name", "data.fingerprint", "left_out.val", "left_out.test")
 # Scores that differ in these measure different things, so they are never compared.
 PROTOCOL = (*DATA, *TASK, "eval.batch_norm", "eval.seed", "eval.queries", "eval.test_queries", "eval.episodes")
 TUNABLE = (
-    *("lam", "inner.", "outer.", "cg.", "eval.inner_steps", "eval.every"),
+    *("lam", "inner.", "outer.", "cg.", "eval.inner_", "eval.every"),
     *("method.args.", "pretrain.lr", "pretrain.batch", "pretrain.weight_decay"),
 )
 ENOUGH_SEEDS = 3

@@ -19,7 +19,7 @@ Keys = dict[str, Any]
 TRANSDUCTIVE = "test_transductive"
 TESTS = "test", TRANSDUCTIVE
 # A run records these only if its method reads them.
-OPTIONAL = ("lam", "cg.", "cv.", "inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_steps")
+OPTIONAL = ("lam", "cg.", "cv.", "inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_")
 # An evaluation's task has fields of its own, and the rest of these leave its score as it is.
 NO_CHANGE = ("way", "shot", "eval.episodes", "eval.val_", "eval.batch_norm", "eval.every", "data.fingerprint")
 

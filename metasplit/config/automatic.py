@@ -16,7 +16,7 @@ from metasplit.paths import user_path
 from metasplit.schema import build, flatten, merge
 
 AUTO = "auto"
-DERIVED = ("inner.lr", "inner.steps", "cg.steps", "eval.inner_steps")
+DERIVED = ("inner.lr", "inner.steps", "cg.steps", "eval.inner_steps", "eval.inner_way")
 """The keys that may be `auto`."""
 RATE = 7.2
 """Over features of length r, a zero head's loss has a curvature near r²/(RATE · way), whose inverse is the rate."""
@@ -29,7 +29,8 @@ EPOCHS, FEWEST_STEPS, VALIDATIONS = 50.0, 100, 4  # recipe=paper passes 50 times
 def settings_from(values: Mapping[str, Any]) -> Settings:
     """From nested values, in which some may be left open.
 
-    The `DERIVED` and `data.augment` may be `auto`, `steps` may be `up-to-N`, and `data.size` `pretrained-or-N`.
+    The `DERIVED` and `data.augment` may be `auto`, `steps` and `inner.lr` may be `up-to-N`, and `data.size`
+    `pretrained-or-N`.
     """
     flat = flatten(values)
     if str(name := flat.get("model.args.model_name")).startswith(LOCAL):  # so that the run opens from any folder
@@ -47,10 +48,14 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         is_frozen = flat.get("model.adapt") in ([], ()) and not flat.get("model.shared")
         values = merge(values, {"data.augment": not is_frozen})
     open_keys = {key: usual[key] for key in DERIVED if flat.get(key) == AUTO}
+    if limit := re.fullmatch(r"up-to-([0-9]*\.?[0-9]+(e-[0-9]+)?)", str(flat.get("inner.lr"))):
+        open_keys["inner.lr"] = float(limit[1])
     settings = build(Settings, merge(values, open_keys))
     if not open_keys or (length := settings.model.feature_length) is None:
         return settings
-    derived = inner_loop_for(settings.lam, length, settings.train_shape[0])
+    # The rate suits the head. On short features it would wreck a backbone that no penalty holds back.
+    most = open_keys.get("inner.lr", math.inf) if limit or not settings.lam else math.inf
+    derived = inner_loop_for(settings.lam, length, settings.train_shape[0], most)
     return build(Settings, merge(values, {key: derived[key] for key in open_keys}))
 
 
@@ -58,13 +63,14 @@ def inner_rate_for(feature_length: float, train_way: int) -> float:
     return float(f"{RATE * train_way / min(max(feature_length, 1e-9), 1e9) ** 2:.3g}")
 
 
-def inner_loop_for(lam: float, feature_length: float, train_way: int) -> dict[str, float]:
+def inner_loop_for(lam: float, feature_length: float, train_way: int, most_rate: float = math.inf) -> dict[str, float]:
     """What the `DERIVED` come to. The steps grow with the root of the inner problem's condition number."""
-    rate = inner_rate_for(feature_length, train_way)
+    rate = min(suited := inner_rate_for(feature_length, train_way), most_rate)
     root = math.sqrt(1 + 1 / max(rate * lam, 1e-9))
     steps = min(math.ceil(root) + 1, MOST_STEPS)
     solver_steps = min(math.ceil(max(root, math.sqrt(BACKBONE_CURVATURE / max(lam, 1e-9)))), MOST_STEPS)
-    return dict(zip(DERIVED, (rate, steps, solver_steps, max(10, steps)), strict=True))
+    way = max(2, round(train_way * rate / suited))
+    return dict(zip(DERIVED, (rate, steps, solver_steps, max(10, steps), way), strict=True))
 
 
 def within_most_epochs(settings: Settings, episodes: EpisodeSource) -> Settings:

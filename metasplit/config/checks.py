@@ -63,16 +63,20 @@ def check_model_keys(settings: Settings, episodes: EpisodeSource) -> None:
             logger.warning("model.prior_images will keep the statistics of untrained weights. Add pretrain.epochs.")
 
 
-def check_inner_rate(settings: Settings, algorithm: Algorithm) -> None:
-    """A rate from a paper is for features of a free length. On long ones it overshoots, with no sign but the score."""
+def inner_rate_warnings(settings: Settings, algorithm: Algorithm, way: int) -> list[str]:
+    """For training, and for tests of `way` classes. A rate that overshoots leaves no sign but the score."""
     length, inner = settings.model.feature_length, settings.inner
-    descends = inner.optimizer == "sgd" and algorithm.method.uses_inner_loop and settings.data.has_classes
-    if length and descends and inner.lr > OVERSHOOTING * (rate := inner_rate_for(length, settings.train_shape[0])):
-        logger.warning(
-            "inner.lr=%g overshoots on features of length %g, which suit about %g. Lower it, or set "
-            "model.feature_length=null for the plain network.",
-            *(inner.lr, length, rate),
-        )
+    if not (length and inner.optimizer == "sgd" and algorithm.method.uses_inner_loop and settings.data.has_classes):
+        return []
+    rates = [(settings.train_shape[0], inner.lr)]
+    if not settings.lam:  # with a penalty, a test task's further steps settle at the same minimum
+        rates.append((way, algorithm.test_loop_at(way).lr))
+    excess, classes = max((rate / inner_rate_for(length, classes), classes) for classes, rate in rates)
+    warning = (
+        f"inner.lr={inner.lr:g} overshoots on features of length {length:g}, where {classes}-way tasks suit about "
+        f"{inner.lr / excess:.2g}. Lower it, or train with model.feature_length=null for the plain network."
+    )
+    return [warning] if excess > OVERSHOOTING else []
 
 
 def check_weights_fit(model: Model, weights: Weights, run: str, needed: str = "") -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -69,7 +69,8 @@ def algorithm_of(settings: Settings) -> Algorithm:
     chosen, test_steps = settings.method, settings.eval.inner_steps
     method = make_method(find_rule(chosen.rule), chosen.args, chosen.name)
     request = SplitRequest(*settings.train_shape, chosen.split, settings.inner_share, settings.cv)
-    return make_algorithm(method, chosen, request, settings.lam, settings.inner, settings.cg, test_steps)
+    algorithm = make_algorithm(method, chosen, request, settings.lam, settings.inner, settings.cg, test_steps)
+    return replace(algorithm, test_rate_way=settings.eval.inner_way)
 
 
 def model_of(settings: Settings, hardware: Hardware, seed: int, trained: bool) -> Model:

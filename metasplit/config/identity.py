@@ -21,7 +21,7 @@ from metasplit.schema import TEST_SCORE, recorded, roles
 CLASS_KEYS = ("way", "train_way", "data.augment", "data.rotations")
 SHOT_KEYS = ("shot", "train_shot", "train_queries")
 LONGEST_WORD = 48  # of a folder's name, which a disk limits to 255 bytes
-STEP_KEYS = ("inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_steps")
+STEP_KEYS = ("inner.steps", "inner.lr", "inner.batch", "inner.safeguard", "eval.inner_steps", "eval.inner_way")
 
 
 @dataclass(frozen=True)

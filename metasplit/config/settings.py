@@ -70,6 +70,7 @@ class EvalSettings(Section):
     queries: Many = setting(1, CHECKPOINT)
     test_queries: Episodes = setting(1, TEST_SCORE)
     inner_steps: Many = setting(10, CHECKPOINT)
+    inner_way: Way | None = setting(None, CHECKPOINT)  # a task with fewer classes lowers inner.lr in proportion
     batch_norm: Literal["transductive", "inductive"] = setting("inductive", CHECKPOINT)
     seed: Seed = setting(0, CHECKPOINT)
     test: bool = setting(True, TEST_SCORE)

@@ -33,6 +33,12 @@ class Algorithm:
     """Whether nothing but the head adapts."""
     unused: frozenset[str]
     """The settings that change nothing, and so stay out of a run's identity."""
+    test_rate_way: int | None = None
+    """The way that `test_loop`'s rate is for, if it is for one."""
+
+    def test_loop_at(self, way: int) -> InnerSettings:
+        """Over features of a fixed length, the loss's curvature grows as the classes get fewer."""
+        return replace(self.test_loop, lr=self.test_loop.lr * min(1, way / (self.test_rate_way or way)))
 
     @property
     def n1(self) -> int:

@@ -45,7 +45,7 @@ class MetaModel:
         """`dtype` is that of the activations."""
         self.algorithm, self.model, self.way, self.device = algorithm, model, way, device
         self._reduced, self._dtype = dtype == torch.bfloat16, model.weight_dtype(dtype)
-        self._learns_head = learn_head
+        self._learns_head, self._test_loop = learn_head, algorithm.test_loop_at(way)
         template = model.initial_weights(way, 0)
         self.layout = Layout(template)
         w0 = self._flatten(template)
@@ -132,7 +132,7 @@ class MetaModel:
     ) -> tuple[Task, Tensor]:
         """What a method receives: the task, and w0 for each of its tasks."""
         algorithm, (w0, state, carried) = self.algorithm, self._divide(parameters.expand(len(inner.targets), -1))
-        loop = algorithm.test_loop if testing else algorithm.loop
+        loop = self._test_loop if testing else algorithm.loop
         masks, update = (self._adapted, self._learned), self.model.inner_update()
         outer = outer.as_queries_of(inner)
         moment = CarriedMoment(carried) if carried else None

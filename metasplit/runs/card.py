@@ -20,7 +20,7 @@ IMAGENET = (
     "These weights were learned from ImageNet's pictures, whose [terms](https://www.image-net.org/download.php) allow "
     "only non-commercial research and education. Keep to them when you use the weights."
 )
-ADAPTATION = "inner.optimizer", "inner.lr", "eval.inner_steps", "lam"
+ADAPTATION = "inner.optimizer", "inner.lr", "eval.inner_steps", "eval.inner_way", "lam"
 OTHER_TERMS = "The terms of the training data, and of any weights that the model began with, hold for these too."
 
 
@@ -134,7 +134,8 @@ def _loading(settings: Settings, card: dict[str, Any]) -> list[str]:
             f"```python\n{conv4_code(settings, classifies)}```",
         ]
         if not classifies:
-            used = " ".join(f"{key}={as_typed(card['identity'][key])}" for key in ADAPTATION if key in card["identity"])
+            known = {key: card["identity"].get(key) for key in ADAPTATION}
+            used = " ".join(f"{key}={as_typed(value)}" for key, value in known.items() if value is not None)
             parts.append(
                 f"The scores come after the method's adaptation to the support (`{used}`), which this code leaves out. "
                 "`metasplit.load_run(FOLDER).adapt(images, labels)` gives a plain module that has had it."

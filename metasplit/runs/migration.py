@@ -17,6 +17,7 @@ LATER_KEYS = {
     "train_queries": (1, "shot"),
     "outer.weight_decay": (0.0, "outer.lr"),
     "eval.test_queries": (1, "eval.episodes"),
+    "eval.inner_way": (None, "eval.inner_steps"),
 }
 NO_PRIOR = {"model.prior_images": 0}
 RENAMED_KEYS = {"model.reaches": "model.behaviour", "method.reaches": "method.behaviour"}

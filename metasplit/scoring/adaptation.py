@@ -1,12 +1,14 @@
 """Adapts a run's weights to labelled examples, and gives the result as a plain module."""
 
 import itertools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from metasplit.config.checks import inner_rate_warnings
 from metasplit.config.components import Components
 from metasplit.errors import MetasplitError
 from metasplit.models.base import Model, Weights
@@ -22,6 +24,8 @@ from metasplit.scoring.balancing import balanced_reference, balanced_tasks, dist
 from metasplit.scoring.reopening import ADAPTATION_KEYS, Reopened
 
 PICTURES_AT_ONCE = {"cpu": 8, "cuda": 128}  # on a CPU, so that their feature maps stay in its cache
+
+logger = logging.getLogger(__name__)
 
 
 def open_classifying_run(folder: RunFolder, overrides: Mapping[str, Any]) -> tuple[Components, Learned]:
@@ -69,7 +73,9 @@ class Adapter:
         """Pictures run from 0 to 255, as (examples, rows, columns, channels)."""
         self._components, self._inputs, self._labels = components, inputs, labels
         self._device, self._dtype = components.hardware.device, components.hardware.weight_dtype
-        self._meta_model = components.meta_model(int(labels.max()) + 1)
+        self._meta_model = components.meta_model(way := int(labels.max()) + 1)
+        for warning in inner_rate_warnings(components.settings, components.algorithm, way):
+            logger.warning(warning)
         self._parameters, model = self._meta_model.pack(learned), components.model
         runs_once = components.algorithm.keeps_backbone and model.has_features  # for all tasks and folds together
         self._reference = self._as_taken(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from metasplit.config.checks import check_splits
+from metasplit.config.checks import check_splits, inner_rate_warnings
 from metasplit.config.components import encoder_of
 from metasplit.config.composition import compose, nested
 from metasplit.config.identity import short_hash
@@ -155,6 +155,8 @@ def _evaluate(
     for components in all_components:
         executor, processes = components.executor(), Processes(components.hardware.device)
         shape, settings = components.settings.support_shape(split), components.settings
+        for warning in (of_rate := inner_rate_warnings(settings, components.algorithm, shape[0])):
+            logger.warning(warning)
         served = FrozenFeatures(components, episodes).serve(components.meta_model(shape[0]), split)
         with components.running(episodes, executor):
             scorer = Scorer(*served, executor, split, shape, settings.eval, True)
@@ -169,7 +171,7 @@ def _evaluate(
             "best_step": run.checkpoint.step,
             "finished": run.is_finished,
             "trained_on": run.checkpoint.settings.data.name,
-            "warnings": run.warnings + warnings,
+            "warnings": run.warnings + warnings + of_rate,
             "possible_leaks": [leak.value for leak in leaks],
             "left_out_classes": left_out,
             "protocol": protocol,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasplit.config.automatic import within_most_epochs
-from metasplit.config.checks import check_inner_rate, check_memory, check_model_keys, check_splits
+from metasplit.config.checks import check_memory, check_model_keys, check_splits, inner_rate_warnings
 from metasplit.config.components import Components, algorithm_of, build_components, encoder_of, hardware_of
 from metasplit.config.probe import unread_settings
 from metasplit.config.settings import Settings
@@ -104,7 +104,6 @@ def _checked(settings: Settings, episodes: EpisodeSource | None) -> tuple[Compon
     if settings.most_epochs:
         settings = within_most_epochs(settings, episodes)
     components = build_components(settings, hardware)
-    check_inner_rate(settings, components.algorithm)
     meta_model = components.meta_model(settings.train_shape[0])  # refuses a method that does not suit the model
     if meta_model.learns_nothing and settings.steps and settings.extend is None:
         logger.info("The backbone is frozen and the head is not learned, so the run only scores the model as it is.")
@@ -137,7 +136,8 @@ class Trainer:
         )
         self._score = {split: self._scorer(split) for split in ("val", "test")}
         self._seconds = dict.fromkeys(self._score, 0.0)  # of this attempt
-        self._warnings = list(dict.fromkeys(episodes.leaks() + components.algorithm.warnings() + provenance.warnings()))
+        of_loop = components.algorithm.warnings() + inner_rate_warnings(settings, components.algorithm, settings.way)
+        self._warnings = list(dict.fromkeys(episodes.leaks() + of_loop + provenance.warnings()))
 
     def run(self, start: Checkpoint | None, pretrained: Pretrained | None) -> None:
         settings = self._settings

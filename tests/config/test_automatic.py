@@ -5,9 +5,12 @@ from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import metasplit
 from metasplit.config.automatic import MOST_STEPS, within_most_epochs
+from metasplit.config.checks import inner_rate_warnings
+from metasplit.config.components import algorithm_of
 from metasplit.config.composition import compose
 from metasplit.schema import flatten
 from metasplit.training import forecast
@@ -51,6 +54,28 @@ def test_a_small_penalty_gets_more_steps_and_a_typed_number_stays():
 def test_the_methods_that_descend_without_a_penalty_have_the_same_features_and_rate(data, method):
     own, penalised = (compose({"data": data, "method": one}) for one in (method, "train-val"))
     assert (own.model, own.inner.lr, own.lam) == (penalised.model, penalised.inner.lr, 0)
+    assert (own.eval.inner_way, penalised.eval.inner_way) == (own.train_shape[0], None)
+
+
+@pytest.mark.parametrize("length", [None, 1, 10])
+@pytest.mark.parametrize("data", REAL)
+def test_short_or_free_features_get_the_data_sets_own_rate_in_training_and_in_tests(data, length):
+    named = {"data": data, "method": "fomaml"}
+    algorithm = algorithm_of(compose(named | {"model.feature_length": length}))
+    assert algorithm.loop.lr == algorithm.test_loop_at(5).lr == compose(named | {"tuned": None}).inner.lr
+
+
+def test_without_a_penalty_the_automatic_rate_has_a_limit():
+    named = {"data": "cifar-fs", "tuned": None, "model.feature_length": 1, "inner.lr": "auto"}
+    assert [compose(named | {"method": method}).inner.lr for method in ("maml", "train-val")] == [0.1, 144]
+
+
+def test_a_task_of_fewer_classes_adapts_at_a_lower_rate(tiny):
+    named = tiny | {"method": "fomaml", "steps": 0, "train_way": 4, "way": 2}
+    scaled = metasplit.train(**named).results
+    rate, fixed = scaled["identity"]["inner.lr"], named | {"eval.inner_way": None}
+    by_hand, too_high = (metasplit.train(**fixed | {"inner.lr": one}).results for one in (rate / 2, rate))
+    assert scaled["test"] == by_hand["test"] != too_high["test"]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +84,29 @@ def test_the_methods_that_descend_without_a_penalty_have_the_same_features_and_r
         ({}, False),
         ({"inner.lr": 0.01}, True),
         ({"inner.lr": 0.01, "model.feature_length": None}, False),
-        ({"inner.lr": 0.01, "inner.optimizer": "adam"}, False),
+        ({"inner.lr": 0.01, "inner.optimizer": "adam", "method": "reptile"}, False),
     ],
 )
 def test_a_rate_for_free_features_is_named_on_long_ones(tiny, caplog, change, warns):
-    metasplit.train(**tiny | {"method": "reptile", "steps": 0} | change)
-    assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in caplog.text) == (warns, warns)
+    results = metasplit.train(**tiny | {"method": "fomaml", "steps": 0} | change).results
+    assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in str(results["warnings"])) == (warns, warns)
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [({}, False), ({"eval.inner_way": None}, True), ({"method": "train-val"}, False)],
+)
+def test_a_rate_that_overshoots_in_tests_alone_is_named(change, warns):
+    settings = compose({"data": "cifar-fs", "method": "maml"} | change)
+    assert bool(inner_rate_warnings(settings, algorithm_of(settings), 5)) == warns
+
+
+def test_a_rate_that_overshoots_is_named_when_a_run_is_used_again(tiny, caplog):
+    run, rate = metasplit.train(**tiny | {"method": "fomaml", "steps": 0}), {"inner.lr": 0.01}
+    assert "overshoots" in str(metasplit.evaluate(run.path, **rate)["warnings"])
+    caplog.clear()
+    run.adapt(torch.rand(2, 3, 16, 16), torch.arange(2), **rate)
+    assert "inner.lr=0.01 overshoots" in caplog.text
 
 
 @pytest.mark.parametrize(("images", "steps", "every"), [(60, 100, 25), (2400, 1000, 250), (10**6, 4000, 1000)])

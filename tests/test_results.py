@@ -194,6 +194,7 @@ def no_penalty():
     for run in runs_in("tuning/no-penalty"):
         key, val = tuple(run.results[name] for name in ("data", "method", "steps")), run.results["val"]
         figure = f"{100 * val['accuracy']:.1f} ± {100 * val['ci95']:.1f}"
+        figure += "" if run.results["best_step"] else ", untrained"
         pairs.setdefault(key, {})[run.identity["model.feature_length"]] = figure
     lines = [
         [DATA[data], f"`{method}`", steps, pair[None], pair[300]]

@@ -192,7 +192,7 @@ def test_a_diverging_inner_loop_names_the_key_to_lower(tiny):
     with pytest.raises(MetasplitError, match=r"Lower inner\.lr"):
         metasplit.train(**wild | {"inner.lr": 1e4, "lam": 1e-4})
     results = metasplit.train(**tiny | {"inner.lr": 300.0, "inner.safeguard": False}).results
-    assert "Lower inner.lr" in results["warnings"][0]
+    assert "Lower inner.lr" in results["warnings"][-1]
 
 
 @pytest.mark.parametrize(

@@ -84,12 +84,13 @@ def test_a_task_of_fewer_classes_adapts_at_a_lower_rate(tiny):
         ({}, False),
         ({"inner.lr": 0.01}, True),
         ({"inner.lr": 0.01, "model.feature_length": None}, False),
-        ({"inner.lr": 0.01, "inner.optimizer": "adam", "method": "reptile"}, False),
+        ({"inner.lr": 0.01, "inner.optimizer": "adam"}, False),
     ],
 )
 def test_a_rate_for_free_features_is_named_on_long_ones(tiny, caplog, change, warns):
-    results = metasplit.train(**tiny | {"method": "fomaml", "steps": 0} | change).results
-    assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in str(results["warnings"])) == (warns, warns)
+    results = metasplit.train(**tiny | {"method": "reptile", "steps": 0} | change).results
+    assert ("inner.lr=0.01 overshoots" in caplog.text, "overshoots" in caplog.text) == (warns, warns)
+    assert ("overshoots" in str(results["warnings"])) == warns
 
 
 @pytest.mark.parametrize(

@@ -63,14 +63,14 @@ def check_model_keys(settings: Settings, episodes: EpisodeSource) -> None:
             logger.warning("model.prior_images will keep the statistics of untrained weights. Add pretrain.epochs.")
 
 
-def inner_rate_warnings(settings: Settings, algorithm: Algorithm, way: int) -> list[str]:
-    """For training, and for tests of `way` classes. A rate that overshoots leaves no sign but the score."""
+def inner_rate_warnings(settings: Settings, algorithm: Algorithm, *ways: int) -> list[str]:
+    """For training, and for scored tasks of these `ways`. A rate that overshoots leaves no sign but the score."""
     length, inner = settings.model.feature_length, settings.inner
     if not (length and inner.optimizer == "sgd" and algorithm.method.uses_inner_loop and settings.data.has_classes):
         return []
     rates = [(settings.train_shape[0], inner.lr)]
     if not settings.lam:  # with a penalty, a test task's further steps settle at the same minimum
-        rates.append((way, algorithm.test_loop_at(way).lr))
+        rates += [(way, algorithm.test_loop_at(way).lr) for way in ways]
     excess, classes = max((rate / inner_rate_for(length, classes), classes) for classes, rate in rates)
     warning = (
         f"inner.lr={inner.lr:g} overshoots on features of length {length:g}, where {classes}-way tasks suit about "

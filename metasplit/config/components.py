@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -66,11 +66,12 @@ def build_components(settings: Settings, hardware: Hardware | None = None, train
 
 
 def algorithm_of(settings: Settings) -> Algorithm:
-    chosen, test_steps = settings.method, settings.eval.inner_steps
+    chosen, tests = settings.method, settings.eval
     method = make_method(find_rule(chosen.rule), chosen.args, chosen.name)
     request = SplitRequest(*settings.train_shape, chosen.split, settings.inner_share, settings.cv)
-    algorithm = make_algorithm(method, chosen, request, settings.lam, settings.inner, settings.cg, test_steps)
-    return replace(algorithm, test_rate_way=settings.eval.inner_way)
+    return make_algorithm(
+        method, chosen, request, settings.lam, settings.inner, settings.cg, tests.inner_steps, tests.inner_way
+    )
 
 
 def model_of(settings: Settings, hardware: Hardware, seed: int, trained: bool) -> Model:

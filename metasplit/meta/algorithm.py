@@ -33,7 +33,7 @@ class Algorithm:
     """Whether nothing but the head adapts."""
     unused: frozenset[str]
     """The settings that change nothing, and so stay out of a run's identity."""
-    test_rate_way: int | None = None
+    test_rate_way: int | None
     """The way that `test_loop`'s rate is for, if it is for one."""
 
     def test_loop_at(self, way: int) -> InnerSettings:
@@ -99,7 +99,8 @@ def make_algorithm(
     lam: float,
     inner: InnerSettings,
     solver: SolverSettings,
-    test_steps: int | None,
+    test_steps: int | None = None,
+    test_rate_way: int | None = None,
 ) -> Algorithm:
     """A test task takes `test_steps` full-batch steps or, with None, the same steps as a training task."""
     name, unused = settings.name, method.unused_settings
@@ -129,7 +130,7 @@ def make_algorithm(
         unused |= {"inner", "cg"} if not head.takes_steps else set()
         unused |= {"cg.damping", "cg.curvature"} if solver.steps == 0 else set()
     head_only = settings.adapt == "head" or not head.takes_steps
-    return Algorithm(name, method, split, splits, lam, loop, test_loop, solver, head, head_only, unused)
+    return Algorithm(name, method, split, splits, lam, loop, test_loop, solver, head, head_only, unused, test_rate_way)
 
 
 def _splits(method: Method, request: SplitRequest, name: str) -> tuple[str, list[Split]]:

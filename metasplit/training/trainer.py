@@ -136,7 +136,8 @@ class Trainer:
         )
         self._score = {split: self._scorer(split) for split in ("val", "test")}
         self._seconds = dict.fromkeys(self._score, 0.0)  # of this attempt
-        of_loop = components.algorithm.warnings() + inner_rate_warnings(settings, components.algorithm, settings.way)
+        algorithm, ways = components.algorithm, [settings.support_shape(split)[0] for split in self._score]
+        of_loop = algorithm.warnings() + inner_rate_warnings(settings, algorithm, *ways)
         self._warnings = list(dict.fromkeys(episodes.leaks() + of_loop + provenance.warnings()))
 
     def run(self, start: Checkpoint | None, pretrained: Pretrained | None) -> None:

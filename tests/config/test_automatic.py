@@ -102,6 +102,13 @@ def test_a_rate_that_overshoots_in_tests_alone_is_named(change, warns):
     assert bool(inner_rate_warnings(settings, algorithm_of(settings), 5)) == warns
 
 
+def test_a_rate_that_overshoots_in_validation_alone_is_named(tiny):
+    named = tiny | {"method": "fomaml", "steps": 0, "way": 4, "train_way": 4, "eval.inner_way": None}
+    named["inner.lr"] = 2 * compose(named).inner.lr
+    assert "overshoots" not in str(metasplit.train(**named).results["warnings"])
+    assert "where 2-way tasks suit" in str(metasplit.train(**named | {"eval.val_way": 2}).results["warnings"])
+
+
 def test_a_rate_that_overshoots_is_named_when_a_run_is_used_again(tiny, caplog):
     run, rate = metasplit.train(**tiny | {"method": "fomaml", "steps": 0}), {"inner.lr": 0.01}
     assert "overshoots" in str(metasplit.evaluate(run.path, **rate)["warnings"])

@@ -203,7 +203,7 @@ class MetaLearner:
         if kind == "holdout" and not n2:
             raise MetasplitError(f"method={settings.method.name} splits each task. Give x_val and y_val too.")
         request = SplitRequest(1, n1 + n2, kind, n1 / (n1 + n2), settings.cv)
-        return make_algorithm(method, settings.method, request, settings.lam, settings.inner, settings.cg, None)
+        return make_algorithm(method, settings.method, request, settings.lam, settings.inner, settings.cg)
 
     @contextlib.contextmanager
     def _switches(self) -> Iterator[None]:

@@ -315,9 +315,16 @@ def test_the_short_runs_have_todays_inner_loop_which_converges_and_hardly_moves_
             assert found["backbone_moved"] <= 0.05 * found["head_moved"]
 
 
-def test_the_folder_is_small_and_the_picture_is_the_reports():
+def test_the_folder_is_small():
     assert sum(path.stat().st_size for path in RESULTS.rglob("*") if path.is_file()) < 15e6
-    report = metasplit.report(RESULTS / "ridge/budgets", names={"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"})
-    with Image.open(REPOSITORY / "docs/images/split-effect.png") as picture:
+
+
+@pytest.mark.parametrize(
+    ("image", "folder", "name"),
+    [("split-effect", "ridge/budgets", "split_effect"), ("split-ratio", "ridge", "split_ratio_cifar-fs_5-way-5-shot")],
+)
+def test_the_picture_is_the_reports(image, folder, name):
+    report = metasplit.report(RESULTS / folder, names={"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"})
+    with Image.open(REPOSITORY / f"docs/images/{image}.png") as picture:
         drawn = picture.info["Description"]
-    assert drawn == report.grids["split_effect"].table().text(), "Make it again with the command on the page."
+    assert drawn == (report.grids | report.charts)[name].table().text(), "Make it again with the command on the page."

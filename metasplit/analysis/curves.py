@@ -68,18 +68,11 @@ def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
     for name, axis in AXES.items():
         if not (curves := list(_sweeps(trained, axis) if axis.keys else map(_history, trained))):
             continue
-        # Beside them go the networks that saw no task and, for the ratios, the same budget without a split.
-        peers = [same for same in group(trained, conditions) if "split" in axis.keys and any(r.has_split for r in same)]
-        beside = [row for row in rows if not row.tasks] + [row for same in peers for row in same if not row.has_split]
-        cells = [(row, cell) for row in beside if (cell := score_cell(row.chosen, axis.score))]
-        levels = [Curve(described(row), {LEVEL: cell}, [row.chosen]) for row, cell in cells]
+        levels = _levels(rows, _best(curves), axis)
         is_val, has_many = axis.score == "val", max(len(curves), len(levels)) > MOST_CURVES
+        curves, levels = _best(curves), _best(levels)
         task = task_name(run | {"way": run["eval.val_way"]} if is_val and "way" in run and run["eval.val_way"] else run)
         facts = {"Task": task, "Lines": f"the {MOST_CURVES} best on validation" * has_many}
-        if has_many:
-            curves, levels = (
-                sorted(own, key=lambda c: c.merit, reverse=True)[:MOST_CURVES] for own in (curves, levels)
-            )
         (names,) = names_of([[curve.settings for curve in curves + levels]])
         texts = naming.distinct([own + curve.held for own, curve in zip(names, curves + levels, strict=True)])
         lines = dict(zip(texts, curves + levels, strict=True))
@@ -89,6 +82,21 @@ def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
         quantity = f"{'validation' if is_val else 'test'} {metric(rows[0])}"
         facts = protocol_facts(rows[0], axis.score, naming) | facts
         yield name, Grid(quantity, points, facts, axis=axis.label, is_log=axis.is_log)
+
+
+def _best(curves: list[Curve]) -> list[Curve]:
+    return sorted(curves, key=lambda c: c.merit, reverse=True)[:MOST_CURVES] if len(curves) > MOST_CURVES else curves
+
+
+def _levels(rows: list[Row], curves: list[Curve], axis: Axis) -> list[Curve]:
+    """The networks that saw no task and, for the ratios, the unsplit rows under the conditions of a curve."""
+    drawn = [conditions(row) for row in rows if any(row.chosen in curve.trials for curve in curves)]
+    unsplit = [row for row in rows if "split" in axis.keys and not row.has_split and conditions(row) in drawn]
+    return [
+        Curve(described(row), {LEVEL: cell}, [row.chosen])
+        for row in [row for row in rows if not row.tasks] + unsplit
+        if (cell := score_cell(row.chosen, axis.score))
+    ]
 
 
 def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> Iterator[Grid]:

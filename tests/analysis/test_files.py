@@ -29,7 +29,8 @@ def test_the_split_ratios_are_drawn_with_intervals_beside_no_split_at_the_same_b
     both()
     for seed in range(3):
         fake(0.5, 0.5 + seed / 50, {"possible_leaks": [Leak.FILE]}, seed=seed, n1=3, n2=15)
-    fake(0.5, 0.9, steps=99, **METHODS["train-train"])
+    both(steps=99)
+    both(train_tasks=2)
     fake(0.3, 0.3, steps=0)
     chart = metasplit.report().charts[f"split_ratio{WHERE}"]
     assert points(chart) == {

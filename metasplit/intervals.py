@@ -1,4 +1,4 @@
-"""Every 95% interval. Those over episodes and over seeds answer different questions; a verdict needs both."""
+"""Every 95% interval. Those over episodes and over seeds answer different questions; a reported figure needs both."""
 
 import math
 import statistics
@@ -19,14 +19,14 @@ class Estimate(NamedTuple):
     over_both: float | None
 
     @property
-    def deciding(self) -> float | None:
-        """The interval that covers the most. A difference is shown with it, and judged by it."""
+    def widest(self) -> float | None:
+        """The interval that covers the most. Seeds share their episodes, so theirs alone can be far too narrow."""
         return next((one for one in (self.over_both, self.over_seeds, self.over_episodes) if one is not None), None)
 
     @property
     def excludes_zero(self) -> bool | None:
         """None with one seed, which cannot show how much training varies."""
-        return None if self.over_seeds is None or self.deciding is None else abs(self.mean) > self.deciding
+        return None if self.over_seeds is None or self.widest is None else abs(self.mean) > self.widest
 
 
 def estimate(scores: np.ndarray) -> Estimate:

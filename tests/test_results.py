@@ -181,9 +181,8 @@ def frozen_features():
     lines = []
     for (folder, (name, data)), shot in itertools.product(FROZEN.items(), (1, 5)):
         frozen, *trained = (find(f"frozen-features/{folder}", data, one, shot=shot) for one in ("baseline", *METHODS))
-        test = frozen.chosen.runs[0].results["test"]  # which no seed changes
         gains, split = (difference(row, frozen) for row in trained), difference(trained[2], trained[0])
-        cells = [name, shot, f"{100 * test['accuracy']:.2f} ± {100 * test['ci95']:.2f}", *gains, split]
+        cells = [name, shot, score(frozen), *gains, split]
         assert all(cell.endswith(" (10)") for cell in cells[3:])
         lines.append([str(cell).removesuffix(" (10)") for cell in cells])
     return table(["data", "shots", "frozen", *(f"gain of `{one}`" for one in METHODS), f"split less `{WHOLE}`"], lines)

@@ -25,7 +25,8 @@ FILES = {
     "evaluations": "Scores from evaluate",
     "evaluation_differences": "Paired differences from evaluate",
 }
-NOT_PRINTED = ("method", "model", "possible_leaks", "val_ci95_episodes", "val_ci95_seeds", *Estimate._fields[1:])
+INTERVALS = ("ci95", "ci95_episodes", "ci95_seeds")
+NOT_PRINTED = ("method", "model", "possible_leaks", *(f"val_{one}" for one in INTERVALS), *Estimate._fields[1:])
 LISTED_CLASSES = 10
 
 
@@ -47,17 +48,17 @@ def _records(column: Column, naming: Naming) -> Iterator[tuple[str, Keys]]:
             "seeds": len(trial.seeds("test") or trial.runs),
         }
         for name in ("val", *TESTS):
-            record |= zip((name, f"{name}_ci95_episodes", f"{name}_ci95_seeds"), _figures(row, name), strict=True)
+            record |= zip((name, *(f"{name}_{one}" for one in INTERVALS)), _figures(row, name), strict=True)
         record |= _diagnostics(row) | {f"published{name[4:]}": published(trial, name) for name in TESTS}
         yield "report", record | {"possible_leaks": "; ".join(trial.leaks("val"))} | trial.settings
         for key in _evaluated(row):
             record = label | _scoring(key) | {"seeds": len(trial.seeds(key))}
-            record |= zip(("score", "ci95_episodes", "ci95_seeds"), _figures(row, key), strict=True)
+            record |= zip(("score", *INTERVALS), _figures(row, key), strict=True)
             leaks = "; ".join(trial.leaks(key))
             yield "evaluations", record | {"published": published(trial, key), "possible_leaks": leaks}
     for one in column.comparisons:
         record = {"first": naming(*one.first.name), "second": naming(*one.second.name), "seeds": one.seeds}
-        record |= {"mean": one.difference.mean, "ci95": one.difference.deciding} | one.difference._asdict()
+        record |= {"mean": one.difference.mean, "ci95": one.difference.widest} | one.difference._asdict()
         record |= {"verdict": one.verdict, "possible_leaks": "; ".join(one.leaks)}
         if isinstance(one.key, str):
             protocol = {key: one.first.fixed.get(key) for key in PROTOCOL}
@@ -143,8 +144,9 @@ def _scoring(key: Scoring) -> Keys:
 
 
 def _figures(row: Row, key: ScoreKey) -> tuple[Any, ...]:
-    """The mean, and its intervals over episodes and over seeds."""
-    return (row.chosen.estimate(key) or (None,) * 3)[:3]
+    """The mean, and its INTERVALS."""
+    score = row.chosen.estimate(key)
+    return (score.mean, score.widest, score.over_episodes, score.over_seeds) if score else (None,) * 4
 
 
 def _diagnostics(row: Row) -> dict[str, float | None]:

@@ -18,7 +18,7 @@ LEVEL = ""
 class Cell(NamedTuple):
     mean: float
     spread: float | None
-    """Over seeds or, where there is only one, over episodes. A difference has the one that gives its verdict."""
+    """Over seeds and episodes together, or over the one that is known."""
     seeds: int
     leaks: tuple[str, ...]
     is_clear: bool = False
@@ -27,12 +27,12 @@ class Cell(NamedTuple):
 
 def score_cell(trial: Trial, key: ScoreKey) -> Cell | None:
     score, seeds = trial.estimate(key), len(trial.seeds(key))
-    return score and Cell(score.mean, score.over_seeds if seeds > 1 else score.over_episodes, seeds, trial.leaks(key))
+    return score and Cell(score.mean, score.widest, seeds, trial.leaks(key), is_over_both=score.over_both is not None)
 
 
 def difference_cell(one: Comparison) -> Cell:
     value, is_clear = one.difference, bool(one.difference.excludes_zero)
-    return Cell(value.mean, value.deciding, one.seeds, one.leaks, is_clear, value.over_both is not None)
+    return Cell(value.mean, value.widest, one.seeds, one.leaks, is_clear, value.over_both is not None)
 
 
 @dataclass(frozen=True)

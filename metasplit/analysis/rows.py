@@ -1,5 +1,6 @@
 """Runs with equal settings are the seeds of a trial, and validation chooses among the trials of a row."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -53,7 +54,9 @@ class Trial:
             return estimate(episodes)
         # The spread of a mean over seeds is at most the mean of their spreads.
         means, spreads = np.array([score.mean for score in scores]), [s.ci95 for s in scores if s.ci95 is not None]
-        return Estimate(float(means.mean()), statistics.fmean(spreads) if spreads else None, half_width(means), None)
+        over_episodes, over_seeds = statistics.fmean(spreads) if spreads else None, half_width(means)
+        both = None if over_episodes is None or over_seeds is None else math.hypot(over_episodes, over_seeds)
+        return Estimate(float(means.mean()), over_episodes, over_seeds, both)
 
     def merit(self, seeds: Iterable[int] = ()) -> float:
         """The mean validation score, with a sign that makes higher better."""

@@ -30,14 +30,31 @@ def test_methods_by_shot_and_their_paired_differences_over_seeds(both, bare):
         path.unlink()
     made = metasplit.report()
     # t(2) = 4.303, and the seeds' deviations are 10, 11 and 1.
-    assert made.grids["scores1"].table().header == ["method", "3-way 1-shot", "3-way 5-shot"]
-    assert made.grids["scores1"].table().rows == [
-        ["train-train, conv4", "30.00 ± 24.84", "50.00 ± 24.84"],
-        ["train-val, conv4", "34.00 ± 27.33", "54.00 ± 27.33"],
+    scores = made.grids["scores1"].table()
+    assert scores.header == ["method", "3-way 1-shot", "3-way 5-shot"]
+    episodes = (1.96 if bare else 2.3646) / 7**0.5  # a run's own interval, or t(7)
+    assert scores.rows == [
+        [
+            name,
+            *(f"{mean:.2f} ± {np.hypot(4.30265 * seeds / 3**0.5, episodes * (1 + mean / 100)):.2f}" for mean in means),
+        ]
+        for name, seeds, means in [("train-train, conv4", 10, (30, 50)), ("train-val, conv4", 11, (34, 54))]
     ]
     assert made.grids["differences1"].table().rows == [["train-val - train-train (conv4)", *["+4.00 ± 2.48†"] * 2]]
     assert ("no episodes.json" in str(made)) == bare
     assert made.csv["differences"][0]["verdict"] == "first is better" + " on these episodes" * bare
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_seeds_that_agree_leave_a_score_the_interval_over_its_episodes(fake, bare):
+    for seed in range(3):
+        folder = fake(0.5, 0.5, seed=seed)
+        if bare:
+            (folder / "episodes.json").unlink()
+    made, wanted = metasplit.report(), (1.96 if bare else 2.3646) * 1.5 / 7**0.5
+    (row,), table = made.records(), made.grids["scores1"].table()
+    assert (row["test_ci95"], row["test_ci95_seeds"]) == pytest.approx((wanted, 0), abs=1e-3)
+    assert table.rows[0][1] == f"50.00 ± {wanted:.2f}" and "3 seeds and episodes together" in table.text()
 
 
 def test_a_difference_has_the_interval_that_judges_it_and_one_seed_gets_no_verdict(fake):

@@ -40,8 +40,8 @@ def test_the_split_ratios_are_drawn_with_intervals_beside_no_split_at_the_same_b
     }
     figure = draw(chart)
     bars = figure.axes[0].collections[0].get_segments()
-    assert [(top - bottom) / 2 for (_, bottom), (_, top) in bars] == pytest.approx([4.97, 27.33], 0.01)
-    assert [band.get_height() / 2 for band in figure.axes[0].patches] == pytest.approx([1.16, 24.84], 0.01)
+    assert [(top - bottom) / 2 for (_, bottom), (_, top) in bars] == pytest.approx([5.15, 27.36], 0.001)
+    assert [band.get_height() / 2 for band in figure.axes[0].patches] == pytest.approx([1.16, 24.88], 0.002)
     assert ["‡" in text.get_text() for text in figure.legends[0].texts] == [True, False, False]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from metasplit.analysis.names import (
     phrases,
     task_name,
     telling_keys,
+    word,
 )
 from metasplit.analysis.rows import PROTOCOL, Row, Trial, differing_keys, group, without
 from metasplit.analysis.runs import TRANSDUCTIVE, Keys
@@ -76,6 +78,7 @@ def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
         (names,) = names_of([[curve.settings for curve in curves + levels]])
         texts = naming.distinct([own + curve.held for own, curve in zip(names, curves + levels, strict=True)])
         lines = dict(zip(texts, curves + levels, strict=True))
+        facts |= _training_facts(rows, curves + levels, axis)
         if axis.keys:  # a learning curve shows every step, whichever was kept
             facts |= kept_the_start((text, trial) for text, curve in lines.items() for trial in curve.trials)
         points = {(text, x): cell for text, curve in lines.items() for x, cell in curve.points.items()}
@@ -95,8 +98,21 @@ def _levels(rows: list[Row], curves: list[Curve], axis: Axis) -> list[Curve]:
     return [
         Curve(described(row), {LEVEL: cell}, [row.chosen])
         for row in [row for row in rows if not row.tasks] + unsplit
-        if (cell := score_cell(row.chosen, axis.score))
+        if (cell := score_cell(row.chosen, axis.score, with_episodes=bool(axis.keys)))  # a history keeps none
     ]
+
+
+def _training_facts(rows: list[Row], lines: list[Curve], axis: Axis) -> dict[str, str]:
+    """What the lines share, and what differs although neither their names nor the axis show it."""
+    trials = [trial for line in lines for trial in line.trials]
+    drawn = [replace(row, chosen=trial) for row in rows for trial in row.trials if trial in trials]
+    budgets = {row.tasks for row in drawn if row.tasks}
+    named = telling_keys([[line.settings for line in lines]], ("method", "model"))
+    return {
+        "Training tasks": f"{max(budgets):,}" * (len(budgets) == 1 and bool(axis.keys)),
+        "Head": "ridge" * all(row.fixed.get("inner.optimizer") == "ridge" for row in drawn),
+        "Also differing": ", ".join(dict.fromkeys(map(word, other_differences([drawn], (*named, *axis.keys))))),
+    }
 
 
 def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> Iterator[Grid]:

@@ -25,8 +25,10 @@ class Cell(NamedTuple):
     is_over_both: bool = False
 
 
-def score_cell(trial: Trial, key: ScoreKey) -> Cell | None:
+def score_cell(trial: Trial, key: ScoreKey, with_episodes: bool = True) -> Cell | None:
     score, seeds = trial.estimate(key), len(trial.seeds(key))
+    if score and not with_episodes:
+        score = score._replace(over_both=None)
     return score and Cell(score.mean, score.widest, seeds, trial.leaks(key), is_over_both=score.over_both is not None)
 
 

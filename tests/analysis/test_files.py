@@ -45,6 +45,23 @@ def test_the_split_ratios_are_drawn_with_intervals_beside_no_split_at_the_same_b
     assert ["‡" in text.get_text() for text in figure.legends[0].texts] == [True, False, False]
 
 
+def test_a_plots_caption_gives_the_budget_and_what_its_legend_hides(fake):
+    for n1 in (3, 9):
+        fake(0.5, 0.5, n1=n1, n2=18 - n1)
+    facts = metasplit.report().charts[f"split_ratio{WHERE}"].caption()
+    assert facts["Training tasks"] == "8" and "Also differing" not in facts
+    fake(0.5, 0.5, train_shot=15, **METHODS["train-train"])
+    assert metasplit.report().charts[f"split_ratio{WHERE}"].caption()["Also differing"] == "training shot"
+
+
+def test_learning_curves_and_their_baseline_have_one_kind_of_interval(fake):
+    for seed, steps in itertools.product(range(3), (0, 4)):
+        fake(0.5, 0.5, seed=seed, steps=steps)
+    chart = metasplit.report().charts[f"learning_curves{WHERE}"]
+    assert len(chart.rows) == 2 and chart.caption()["Interval"] == "95% over 3 seeds"
+    assert [cell.spread for cell in chart.cells.values()] == pytest.approx([0, 0, 0], abs=1e-9)
+
+
 def test_a_pool_counts_only_the_tasks_that_were_seen(fake):
     for pool in (2, 4, 1024):
         fake(0.5, 0.5, train_tasks=pool)

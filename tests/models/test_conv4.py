@@ -20,11 +20,11 @@ WAY = 3
 CASES = [
     ("portable", 1, 5, 3, 16, torch.float64, 1e-10),
     ("portable", 3, 4, 1, 37, torch.float64, 1e-10),
-    ("portable", 2, 4, 3, 23, torch.float32, 1e-3),
+    ("portable", 2, 4, 3, 23, torch.float32, 1e-4),
     ("native", 1, 16, 3, 16, torch.float64, 1e-10),
     ("native", 1, 16, 3, 47, torch.float64, 1e-10),
     ("native", 1, 48, 1, 29, torch.float64, 1e-10),
-    ("native", 1, 32, 3, 34, torch.float32, 1e-3),
+    ("native", 1, 32, 3, 34, torch.float32, 1e-4),
     ("native", 1, 32, 3, 84, torch.float64, 1e-10),  # the sizes that people train at
     ("native", 1, 64, 3, 32, torch.float64, 1e-10),
 ]
@@ -59,17 +59,29 @@ def autograd(objective, weights):
     return torch.autograd.grad(objective.loss(weights).sum(), weights)[0]
 
 
+def errors_of_a_draw(kernels, tasks, filters, channels, size, dtype):
+    fast, plain, exact = make(kernels, tasks, filters, channels, size, dtype)
+    weights, vector = exact.to(dtype), torch.randn_like(exact)
+    loss, gradient = fast.loss_and_gradient(weights)
+    pairs = [
+        (fast.outputs(weights), plain.outputs(exact)),
+        (loss, plain.loss(exact)),
+        (gradient, autograd(plain, exact)),
+        (autograd(fast, weights), autograd(plain, exact)),
+    ]
+    for product in (hessian_product, gauss_newton_product):
+        pairs.append((product(fast, weights)(vector.to(weights)), product(plain, exact)(vector)))
+    return [relative_error(*pair) for pair in pairs]
+
+
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_outputs_gradients_and_curvature_products_agree(case):
-    fast, plain, exact = make(*case[:-1])
-    weights, vector, tolerance = exact.to(case[-2]), torch.randn_like(exact), case[-1]
-    loss, gradient = fast.loss_and_gradient(weights)
-    assert relative_error(fast.outputs(weights), plain.outputs(exact)) < tolerance
-    assert relative_error(loss, plain.loss(exact)) < tolerance
-    assert relative_error(gradient, autograd(plain, exact)) < tolerance
-    assert relative_error(autograd(fast, weights), autograd(plain, exact)) < tolerance
-    for product in (hessian_product, gauss_newton_product):
-        assert relative_error(product(fast, weights)(vector.to(weights)), product(plain, exact)(vector)) < tolerance
+    *arguments, dtype, tolerance = case
+    # In an odd draw float32 settles a near tie of the pooling the other way, and which draw depends on the CPU.
+    draws = 5 if dtype == torch.float32 else 1
+    errors = torch.tensor([errors_of_a_draw(*arguments, dtype) for _ in range(draws)])
+    assert errors.median(0).values.max() < tolerance
+    assert errors.max() < 0.05
 
 
 @pytest.mark.parametrize("kernels", ["portable", "native"])

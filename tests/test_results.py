@@ -104,6 +104,15 @@ def table_2(folder="tables"):
     return table(["", *(f"{data.partition('-')[0]} {5 * inner}/{30 - 5 * inner}" for data, inner in cells)], lines)
 
 
+def tiered_subset():
+    whole, split = (find("tiered-subset", TIERED, method) for method in (WHOLE, SPLIT))
+    lines = [
+        [mode, score(whole, key, True), score(split, key, True), difference(split, whole, key)]
+        for mode, key in MODES.items()
+    ]
+    return table(["subset, 5w1s, `recipe=short`", f"`{WHOLE}`", f"`{SPLIT}`", "difference"], lines)
+
+
 def budgets():
     lines = []
     for shot, tasks in sorted({(row.fixed["shot"], row.tasks) for row in rows_in("ridge/budgets")}):
@@ -202,7 +211,18 @@ def no_penalty():
     return table(["data", "method", "steps", "free features", "length 300"], lines)
 
 
-TABLES = table_1, table_2, earlier_protocol, budgets, other_conditions, no_penalty, frozen_features, fast, baselines
+TABLES = (
+    table_1,
+    table_2,
+    earlier_protocol,
+    tiered_subset,
+    budgets,
+    other_conditions,
+    no_penalty,
+    frozen_features,
+    fast,
+    baselines,
+)
 
 
 @functools.cache
@@ -276,6 +296,9 @@ def test_the_runs_are_what_their_commands_give_today():
         for run in runs_in(recipe):
             named = {key: run.results[key] for key in ("data", "method")} | {"precision": run.identity["precision"]}
             assert is_made_by(run, compose(named | ONE_QUERY | {"recipe": recipe})), run.path
+    for run in runs_in("tiered-subset"):
+        named = {key: run.results[key] for key in ("data", "method", "seed")}
+        assert is_made_by(run, compose(named | {"recipe": "short", "shot": 1, "eval.episodes": 600})), run.path
     assert is_made_by(*runs_in("zhou"), settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300"))
 
 
@@ -288,7 +311,7 @@ def test_the_training_commands_of_the_page_are_understood():
     commands = [shlex.split(line, comments=True) for line in re.findall("^metasplit train (.*)", text, re.MULTILINE)]
     assert commands
     for words in commands:
-        assert settings_of(*(word.partition(",")[0] for word in words)).data.root == "DIR"
+        assert settings_of(*(word.partition(",")[0] for word in words if word != "-m")).data.root == "DIR"
 
 
 def test_the_methods_had_equally_many_trials_and_the_ridge_study_has_their_best():

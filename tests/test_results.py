@@ -71,7 +71,7 @@ def difference(first, second, key="test"):
         return "not run"
     cell = difference_cell(comparison)
     assert comparison.difference.over_episodes is not None, "Keep each run's episodes.json beside its results."
-    return f"{cell.mean:+.2f} ± {cell.spread:.2f}".replace("-", "−") + "†" * cell.is_clear + f" ({cell.seeds})"
+    return f"{cell.mean:+z.2f} ± {cell.spread:.2f}".replace("-", "−") + "†" * cell.is_clear + f" ({cell.seeds})"
 
 
 def table_1(folder="tables"):

@@ -12,11 +12,13 @@ from metasplit.analysis.comparisons import Comparison, conditions, paired
 from metasplit.analysis.grids import LEVEL, Cell, Grid, caveats, difference_cell, kept_the_start, score_cell
 from metasplit.analysis.names import (
     Naming,
+    as_scored,
     described,
     metric,
     names_of,
     other_differences,
     phrases,
+    task_facts,
     task_name,
     telling_keys,
     word,
@@ -25,6 +27,7 @@ from metasplit.analysis.rows import PROTOCOL, Row, Trial, differing_keys, group,
 from metasplit.analysis.runs import TRANSDUCTIVE, Keys
 from metasplit.analysis.summaries import batch_norm, protocol_facts
 from metasplit.config.automatic import AUTO, DERIVED, inner_loop_for
+from metasplit.config.identity import before_the_test
 from metasplit.intervals import half_width
 
 MOST_CURVES = 10
@@ -73,8 +76,7 @@ def charts(rows: list[Row], naming: Naming) -> Iterator[tuple[str, Grid]]:
         levels = _levels(rows, _best(curves), axis)
         is_val, has_many = axis.score == "val", max(len(curves), len(levels)) > MOST_CURVES
         curves, levels = _best(curves), _best(levels)
-        task = task_name(run | {"way": run["eval.val_way"]} if is_val and "way" in run and run["eval.val_way"] else run)
-        facts = {"Task": task, "Lines": f"the {MOST_CURVES} best on validation" * has_many}
+        facts = task_facts(run, axis.score) | {"Lines": f"the {MOST_CURVES} best on validation" * has_many}
         (names,) = names_of([[curve.settings for curve in curves + levels]])
         texts = naming.distinct([own + curve.held for own, curve in zip(names, curves + levels, strict=True)])
         lines = dict(zip(texts, curves + levels, strict=True))
@@ -118,7 +120,8 @@ def _training_facts(rows: list[Row], lines: list[Curve], axis: Axis) -> dict[str
 def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> Iterator[Grid]:
     """train-val less the method `unsplit` against the budget, wherever they differ in nothing else but their tuning.
 
-    For the score "val", it is against the tasks seen so far, in each line's longest runs.
+    For the score "val", it is against the tasks seen so far, in each line's longest runs. Runs that differ only in
+    their test then share a line.
     """
     effects = [
         effect
@@ -128,17 +131,18 @@ def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> 
         if first.has_split and not second.has_split and (effect := paired(first, second, score))
     ]
     for own in group(effects, lambda one: metric(one.first)):  # accuracies and losses cannot share an axis
-        lines = group(own, lambda one: [sorted(without(row.fixed, ("steps",)).items()) for row in one[:2]])
+        lines = group(own, lambda one: [sorted(_beside_the_budget(row, score).items()) for row in one[:2]])
+        if score == "val":
+            lines = [[max(line, key=lambda one: (one.first.tasks, one.seeds))] for line in lines]
         settings = [_line_settings(*line[0][:2], score, naming) for line in lines]
         varied = [key for key in ("data", "task", "model", "eval.batch_norm") if key in differing_keys(settings)]
         keys = varied + telling_keys([settings], varied)
         first, model = own[0].first, settings[0]["model"]
-        texts = naming.distinct([tuple(phrases(one, keys) or [task_name(first.fixed)]) for one in settings])
+        texts = naming.distinct([tuple(phrases(one, keys) or [one["task"]]) for one in settings])
         cells: dict[tuple[str, int], Cell] = {}
         named: dict[Row, str] = {}
         for text, line in zip(texts, lines, strict=True):
             if score == "val":
-                line = [max(line, key=lambda one: one.first.tasks)]
                 cells |= {(text, tasks): cell for tasks, cell in _paired_history(line[0]).items()}
             else:
                 cells |= {(text, one.first.tasks): difference_cell(one) for one in line}
@@ -148,7 +152,7 @@ def split_effects(rows: list[Row], unsplit: str, score: str, naming: Naming) -> 
         facts |= {"Task": settings[0]["task"], "Batch norm": batch_norm(first, score) * ("way" in first.fixed)}
         labels = {"data": "Data", "task": "Task", "model": "Model", "eval.batch_norm": "Batch norm"}
         facts = without(facts, tuple(labels[key] for key in varied))
-        sets = [*(one[:2] for one in own), *([one.first for one in line] for line in lines)]
+        sets = [*(one[:2] for line in lines for one in line), *([one.first for one in line] for line in lines)]
         differing = other_differences(sets, ["steps"])
         differing += other_differences([[line[0].first for line in lines]], (*keys, *PROTOCOL, "steps", "train_shot"))
         split, axis = ("validation", "training tasks seen") if score == "val" else ("test", "training tasks")
@@ -183,11 +187,16 @@ def _around_the_split(row: Row) -> Keys:
     return without(row.fixed, free) | {"model.feature_length": bool(row.fixed["model.feature_length"])}
 
 
+def _beside_the_budget(row: Row, score: str) -> Keys:
+    return without(before_the_test(row.fixed) if score == "val" else row.fixed, ("steps",))
+
+
 def _line_settings(first: Row, second: Row, score: str, naming: Naming) -> Keys:
     apart = [key for key in differing_keys([first.fixed, second.fixed]) if not key.startswith(OF_THE_SPLIT)]
-    own = {"data": naming.data_of(first), "task": task_name(first.fixed), "eval.batch_norm": batch_norm(first, score)}
+    settings = as_scored(described(first), score)
+    own = {"data": naming.data_of(first), "task": task_name(settings), "eval.batch_norm": batch_norm(first, score)}
     against = {"against": f"against {' and '.join(phrases(second.fixed, apart))}"} if apart else {}
-    return without(described(first), ("steps", "tasks")) | own | against
+    return without(settings, ("steps", "tasks")) | own | against
 
 
 def _sweeps(rows: list[Row], axis: Axis) -> Iterator[Curve]:

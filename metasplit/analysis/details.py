@@ -6,7 +6,7 @@ from typing import Any
 
 from metasplit.analysis.comparisons import ALL_PAIRS_UP_TO, peer_groups
 from metasplit.analysis.grids import LEAK, leak_fact, listed, pooled_folders
-from metasplit.analysis.names import Naming, described, shown, task_name
+from metasplit.analysis.names import Naming, described, shown, task_facts
 from metasplit.analysis.published import published
 from metasplit.analysis.rows import PROTOCOL, Row, candidates, differing_keys
 from metasplit.analysis.runs import TESTS, Keys, ScoreKey, Scoring
@@ -85,7 +85,7 @@ def wide_tables(column: Column, found: Mapping[str, list[Keys]], naming: Naming)
         return "± " * ("ci95" in key) + format(value, "+" * (key == "mean") + style) + mark
 
     for file, lines in found.items():
-        facts, kept = protocol_facts(row, "test", naming) | {"Task": task_name(row.fixed)}, settings
+        facts, kept = protocol_facts(row, "test", naming) | task_facts(row.fixed, "test"), settings
         if file.startswith("evaluation"):
             facts, kept = {"Trained on": f"{facts['Data']}, {facts['Task']}"}, ["way", "shot"]
         facts |= leak_fact(reason for line in lines for reason in line["possible_leaks"].split("; ") if reason)

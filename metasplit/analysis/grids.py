@@ -61,12 +61,14 @@ class Grid:
 
     def caption(self) -> dict[str, str]:
         seeds = sorted({cell.seeds for cell in self.cells.values()})
-        several, interval = [count for count in seeds if count > 1], "95% over episodes, from one seed"
+        over_episodes = any(cell.seeds == 1 and cell.spread is not None for cell in self.cells.values())
+        several = [count for count in seeds if count > 1]
+        interval = "95% over episodes, from one seed" if over_episodes else "none, from one seed"
         if several:
             both = {cell.is_over_both for cell in self.cells.values() if cell.seeds > 1}
             interval = f"95% over {several[0]}{f' to {several[-1]}' * (len(several) > 1)} seeds"
             interval += " and episodes together" * (True in both) + ", where episodes were kept" * (len(both) > 1)
-            interval += ", or over episodes with one seed" * (1 in seeds)
+            interval += ", or over episodes with one seed" * over_episodes
         leaks = leak_fact(reason for cell in self.cells.values() for reason in cell.leaks)
         return {label: text for label, text in (self.facts | {"Interval": interval} | leaks).items() if text}
 

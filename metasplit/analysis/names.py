@@ -106,6 +106,20 @@ def task_name(settings: Keys) -> str:
     return f"{settings['shot']}-shot" if settings.get("shot") else f"{settings['data.n']} examples"
 
 
+def as_scored(settings: Keys, score: str) -> Keys:
+    """With the way of this score's own tasks, since validation can have another than the test."""
+    if score != "val" or not settings.get("way"):
+        return settings
+    return settings | {"way": settings["eval.val_way"] or settings["way"], "eval.val_way": None}
+
+
+def task_facts(settings: Keys, score: str) -> dict[str, str]:
+    """The task of this score, and the other split's if it differs."""
+    other, label = ("test", "Test task") if score == "val" else ("val", "Validation task")
+    own, others = (task_name(as_scored(settings, one)) for one in (score, other))
+    return {"Task": own, label: others * (others != own)}
+
+
 def metric(row: Row) -> str:
     return "accuracy (%)" if "way" in row.fixed else "loss"
 

@@ -90,6 +90,8 @@ def _draw_lines(axes: Axes, grid: Grid, styles: list[dict[str, Any]]) -> list[An
         axes.minorticks_off()
         if len(grid.columns) <= 8:
             axes.set_xticks(grid.columns)
+        if len(grid.columns) == 1:  # or the points that were moved sideways would fill the axis, like a trend
+            axes.set_xlim(grid.columns[0] / 1.2, grid.columns[0] * 1.2)
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.6g}")
     if grid.is_difference:
         axes.axhline(0, color="black", linewidth=0.8)

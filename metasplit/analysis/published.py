@@ -41,7 +41,7 @@ INDUCTIVE_TRAIN_TRAIN = {
     ("tiered-imagenet", 10, 1): "33.68",
     ("tiered-imagenet", 10, 5): "51.84",
 }
-OURS = "data.augment", "model.feature_length"
+OURS = "data.augment", "model.feature_length", "outer.weight_decay"
 NOT_THEIRS = "encoder.name", "init_from", "pretrain.epochs", "train_tasks", "model.feature_blur", "model.prior_images"
 
 
@@ -55,7 +55,9 @@ def published(trial: Trial, key: ScoreKey) -> str:
             return ""
         run |= {"way": key.way, "shot": key.shot, "eval.batch_norm": key.batch_norm}
     figure = _figure(run) if trial.first.results["data_details"].get("standard") else ""
-    added = " and ".join(word(name) for name in OURS if run.get(name))
+    added = ", ".join(
+        [word(name) for name in OURS if run.get(name)] + ["Muon"] * (run.get("outer.optimizer") == "muon")
+    )
     remarks = ["Zhou et al."] * (run["eval.batch_norm"] == "inductive") + [f"ours adds {added}"] * bool(added)
     return f"{figure} ({'; '.join(remarks)})" if figure and remarks else figure
 

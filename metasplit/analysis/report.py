@@ -150,6 +150,7 @@ def _add_study(report: Report, study: str, protocols: list[list[Row]], naming: N
     by_task = (sorted(same, key=lambda own: [own[0].fixed.get(key) or 0 for key in TASK]) for same in alike)
     tables = [_columns(same, naming, reference) for same in by_task]
     columns = [column for table in tables for column in table]
+    rows = [row for column in columns for row in column.rows]  # so that a task has one place and colour throughout
     methods = {row.fixed["method.name"] for row in rows if row.tasks}
     for score, suffix in zip(TESTS, ("", "_transductive"), strict=True):
         for number, table in enumerate(tables, 1):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import metasplit
+from metasplit.analysis.plots import draw
 from metasplit.runs.leaks import Leak
 from tests.analysis.conftest import METHODS, add_evaluation, edit, lines, records
 
@@ -146,6 +147,41 @@ def test_the_splits_effect_over_training_is_paired_by_seed(both):
     ]
 
 
+def test_validation_scores_are_named_by_their_own_way(both):
+    both(way=20, eval__val_way=5, shot=1)
+    both(way=20, eval__val_way=5, shot=5)
+    both(way=5, shot=5)
+    made = metasplit.report()
+    assert made.charts["split_effect_over_training"].rows == ["5-way 5-shot", "5-way 1-shot"]
+    assert "way" not in made.charts["split_effect_over_training"].caption().get("Also differing", "")
+    assert made.grids["split_effect"].rows == ["5-way 5-shot", "20-way 1-shot", "20-way 5-shot"]
+    assert made.grids["split_effect"].rows == made.grids["scores1"].columns
+    caption = made.charts["learning_curves_folder_20-way-1-shot"].caption()
+    assert (caption["Task"], caption["Test task"]) == ("5-way 1-shot", "20-way 1-shot")
+    titles = [table.title for table in made.details if table.title.startswith("Scores in detail")]
+    assert [title.partition("Task: ")[2] for title in titles] == [
+        "5-way 5-shot.",
+        "20-way 1-shot. Validation task: 5-way 1-shot.",
+        "20-way 5-shot. Validation task: 5-way 5-shot.",
+    ]
+
+
+def test_a_caption_promises_no_interval_that_one_seeds_history_lacks(fake, both):
+    for method in METHODS.values():
+        fake(0.5, 0.5, shot=1, **method)
+    assert metasplit.report().charts["split_effect_over_training"].caption()["Interval"] == "none, from one seed"
+    both(shot=5)
+    assert metasplit.report().charts["split_effect_over_training"].caption()["Interval"] == "95% over 3 seeds"
+
+
+def test_differences_at_one_budget_stand_together(both):
+    both(shot=1)
+    both(shot=5)
+    (axes,) = draw(metasplit.report().grids["split_effect"]).axes
+    first, second = (line[0].get_xdata()[0] for line in axes.containers)
+    assert 0 < (second - first) / np.ptp(axes.get_xlim()) < 0.1
+
+
 def test_a_caption_lists_what_short_names_hide(both, fake):
     both(shot=5, train_shot=5)
     both(shot=1, train_shot=1)
@@ -211,6 +247,11 @@ def test_each_batch_norm_has_its_own_tables_and_its_own_published_figures(fake):
     ("standard", "change", "expected"),
     [
         (True, {"data__augment": True}, "63.56 ± 0.95 (ours adds augmentation)"),
+        (
+            True,
+            {"outer__optimizer": "muon", "outer__weight_decay": 0.1},
+            "63.56 ± 0.95 (ours adds outer weight decay, Muon)",
+        ),
         (False, {}, ""),
         (True, {"train_tasks": 16}, ""),
         (True, {"init_from": "abc"}, ""),

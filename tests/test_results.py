@@ -32,6 +32,7 @@ FROZEN = {
     "grocery": ("Grocery Store", "folder"),
     "clinc150": ("CLINC150", "arrays"),
 }
+RIDGE_NAMES = {"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"}
 FIGURE = re.compile(r"(?<![\w.])(?:\+|([−-]))?(\d+\.\d+)(?: ± (\d+\.\d+))?")
 
 
@@ -342,11 +343,15 @@ def test_the_folder_is_small():
 
 
 @pytest.mark.parametrize(
-    ("image", "folder", "name"),
-    [("split-effect", "ridge/budgets", "split_effect"), ("split-ratio", "ridge", "split_ratio_cifar-fs_5-way-5-shot")],
+    ("image", "folder", "names", "name"),
+    [
+        ("split-effect", "ridge/budgets", RIDGE_NAMES, "split_effect"),
+        ("split-ratio", "ridge", RIDGE_NAMES, "split_ratio_cifar-fs_5-way-5-shot"),
+        ("table-2", "tables", {MINI: DATA[MINI]}, "split_ratio_transductive_mini-imagenet_5-way-5-shot"),
+    ],
 )
-def test_the_picture_is_the_reports(image, folder, name):
-    report = metasplit.report(RESULTS / folder, names={"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"})
+def test_the_picture_is_the_reports(image, folder, names, name):
+    report = metasplit.report(RESULTS / folder, names=names)
     with Image.open(REPOSITORY / f"docs/images/{image}.png") as picture:
         drawn = picture.info["Description"]
     assert drawn == (report.grids | report.charts)[name].table().text(), "Make it again with the command on the page."

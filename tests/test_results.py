@@ -32,7 +32,8 @@ FROZEN = {
     "grocery": ("Grocery Store", "folder"),
     "clinc150": ("CLINC150", "arrays"),
 }
-RIDGE_NAMES = {"cifar-fs": "CIFAR-FS", "conv4": "Conv-4"}
+CONV4 = {"conv4": "Conv-4"}
+RIDGE_NAMES = CONV4 | {"cifar-fs": "CIFAR-FS"}
 FIGURE = re.compile(r"(?<![\w.])(?:\+|([−-]))?(\d+\.\d+)(?: ± (\d+\.\d+))?")
 
 
@@ -198,6 +199,22 @@ def frozen_features():
     return table(["data", "shots", "frozen", *(f"gain of `{one}`" for one in METHODS), f"split less `{WHOLE}`"], lines)
 
 
+def short_runs():
+    """Without the trials of other outer settings."""
+    figures, lams = {}, (50, 500, 5000)
+    for run in runs_in("short"):
+        used, val = run.identity, run.results["val"]
+        if (used["outer.lr"], used["meta_batch"]) == (0.006, 4):
+            split = used["method.name"] == SPLIT
+            line = figures.setdefault((used["way"], used["shot"], split, used["n1"], used["n2"]), {})
+            line[used["lam"]] = f"{100 * val['accuracy']:.1f} ± {100 * val['ci95']:.1f}"
+    lines = [
+        [f"{way}w{shot}s", f"`{SPLIT}`, {n1}/{n2}" if split else f"`{WHOLE}`", *(line.get(x, "not run") for x in lams)]
+        for (way, shot, split, n1, n2), line in sorted(figures.items())
+    ]
+    return table(["task", "method and split", *(f"λ = {lam}" for lam in lams)], lines)
+
+
 def no_penalty():
     pairs = {}
     for run in runs_in("tuning/no-penalty"):
@@ -219,6 +236,7 @@ TABLES = (
     tiered_subset,
     budgets,
     other_conditions,
+    short_runs,
     no_penalty,
     frozen_features,
     fast,
@@ -246,10 +264,6 @@ def unsupported(text, source):
     return figures(text) - known - {(minus, mean, "") for minus, mean, _ in known}
 
 
-def table_lines(text):
-    return "\n".join(line for line in text.splitlines() if line.startswith("|"))
-
-
 def test_the_tables_are_those_of_the_runs():
     if stale := stale_tables(page()):
         pytest.fail("docs/results.md should have:\n\n" + "\n".join(stale), pytrace=False)
@@ -259,8 +273,8 @@ def test_every_interval_on_the_page_comes_from_a_table_above():
     assert not [one for one in unsupported(page(), "".join(tables())) if one[2]]
 
 
-def test_the_figures_of_the_readmes_table_stand_on_the_page():
-    quoted = table_lines((REPOSITORY / "README.md").read_text(encoding="utf-8"))
+def test_the_figures_of_the_readmes_results_stand_on_the_page():
+    quoted = (REPOSITORY / "README.md").read_text(encoding="utf-8").split("## Results")[1].split("## ")[0]
     assert figures(quoted) and not unsupported(quoted, page())
 
 
@@ -347,7 +361,7 @@ def test_the_folder_is_small():
     [
         ("split-effect", "ridge/budgets", RIDGE_NAMES, "split_effect"),
         ("split-ratio", "ridge", RIDGE_NAMES, "split_ratio_cifar-fs_5-way-5-shot"),
-        ("table-2", "tables", {MINI: DATA[MINI]}, "split_ratio_transductive_mini-imagenet_5-way-5-shot"),
+        ("table-2", "tables", CONV4 | {MINI: DATA[MINI]}, "split_ratio_transductive_mini-imagenet_5-way-5-shot"),
     ],
 )
 def test_the_picture_is_the_reports(image, folder, names, name):

@@ -47,6 +47,9 @@ class Model(ABC):
     uses_batch_statistics = True
     """Whether the examples of a batch affect one another."""
 
+    autocasts = False
+    """Whether PyTorch computes its products in bfloat16."""
+
     tasks_at_once: int | None = None
     """How many tasks to compute together, where that does not depend on the device."""
 

@@ -1,9 +1,7 @@
 """PyTorch's global switches, set for a run and put back afterwards."""
 
 import contextlib
-import ctypes
 import os
-import platform
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.backends import cuda, cudnn, mkldnn
 
 from metasplit.errors import MetasplitError
 from metasplit.models.bridge.switches import PLAIN_ATTENTION
+from metasplit.runtime.allocator import keep_freed_memory
 from metasplit.runtime.settings import ComputeSettings
 
 CUBLAS_KEY, CUBLAS_VALUE = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
@@ -28,7 +27,7 @@ def numerics(compute: ComputeSettings, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(gpu_algorithms(compute.deterministic, device))
         else:
-            _keep_freed_memory()
+            keep_freed_memory()
         yield
 
 
@@ -118,11 +117,3 @@ def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
-
-
-def _keep_freed_memory() -> None:
-    """glibc otherwise hands each feature map back to the system, and the next one pays a fault for every page."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, value in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (mmap_threshold, 32 << 20)):
-            ctypes.CDLL(None).mallopt(option, value)

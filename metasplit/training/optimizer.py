@@ -92,8 +92,11 @@ class OuterOptimizer:
         return state._asdict() | {"norm": norm}
 
 
-def muon(layout: Layout, head: Collection[str]) -> Precondition:
-    """The matrices between the first and the head follow their Nesterov momentum, with its singular values near 1."""
+def muon(layout: Layout, head: Collection[str], reduced: bool = False) -> Precondition:
+    """The matrices between the first and the head follow their Nesterov momentum, with its singular values near 1.
+
+    A `reduced` iteration runs in bfloat16, as Jordan et al.'s does.
+    """
     alike: dict[torch.Size, list[str]] = {}
     for name in [name for name, shape in layout.shapes.items() if len(shape) > 1][1:]:
         if name not in head:
@@ -105,7 +108,8 @@ def muon(layout: Layout, head: Collection[str]) -> Precondition:
     def precondition(direction: Tensor, momentum: Tensor, shrinking: Tensor | None) -> None:
         directions, momenta, decays = named(direction), named(momentum), {} if shrinking is None else named(shrinking)
         for group in alike.values():
-            steps = _orthogonalised(torch.stack([momenta[name].flatten(1) for name in group]))
+            matrices = torch.stack([momenta[name].flatten(1) for name in group])
+            steps = _orthogonalised(matrices.bfloat16() if reduced else matrices)
             for name, step in zip(group, steps, strict=True):
                 directions[name].copy_(step.reshape(layout.shapes[name])).add_(decays.get(name, 0)).mul_(MUON_RATE)
 

@@ -28,9 +28,11 @@ from metasplit.runs.board import Board
 from metasplit.runs.checkpoint import Checkpoint, Resumable
 from metasplit.runs.folder import RunFolder
 from metasplit.runs.progress import Progress
+from metasplit.runtime.allocator import all_memory_kept
 from metasplit.runtime.executor import Executor
 from metasplit.runtime.hardware import Hardware
 from metasplit.runtime.processes import Processes
+from metasplit.training.forecast import announce_pretraining
 from metasplit.training.loop import Cadence, Figures, Loop
 from metasplit.training.optimizer import OuterOptimizer, OuterState, muon
 from metasplit.training.provenance import Provenance
@@ -109,7 +111,9 @@ def _run(components: Components, episodes: EpisodeSource, folder: RunFolder, sta
     else:
         logger.info("Pre-training for %d steps of %d images, in %s", step.steps, batch, folder.path)
         board = Board(folder.path if processes.is_rank_zero else None, start.step)
-        with components.running(episodes, executor), contextlib.closing(board), loop.signals:
+        kept = all_memory_kept(hardware.device)
+        with components.running(episodes, executor), kept, contextlib.closing(board), loop.signals:
+            announce_pretraining(step, loop.state, start.step)
             loop.run("pretrain", CADENCE, log)
     return Pretrained(step.unpack(loop.state.w0).weights, loop.progress.seconds)
 
@@ -148,7 +152,8 @@ class PretrainingStep:
         decay = self._settings.weight_decay * self._vector(
             {name: torch.full(shape, float(name in matrices)) for name, shape in self.layout.shapes.items()}
         )
-        precondition = muon(self.layout, self._model.head) if self._settings.optimizer == "muon" else None
+        # In float32, Muon's iteration costs ResNet-12 more than a batch's convolutions do under autocast.
+        precondition = muon(self.layout, model.head, model.autocasts) if settings.optimizer == "muon" else None
         self._optimizer = OuterOptimizer(executor, ADAM, decay, precondition)
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:

@@ -209,9 +209,7 @@ class Trainer:
     def _train(self) -> Validation:
         """Returns the best validation."""
         settings, loop = self._settings, self._loop
-        announce_duration(
-            self._step, self._score, loop.state.w0, loop.progress.step, settings.eval, settings.meta_batch
-        )
+        announce_duration(self._step, self._score, loop.state, loop.progress.step, settings.eval, settings.meta_batch)
         if loop.progress.history and not self._folder.last.is_file():
             loop.save(best=True)  # what it inherits
         loop.run("train", Cadence(settings.log_every, settings.checkpoint_every), self._log, self._validate_if_due)

@@ -145,3 +145,14 @@ def test_a_long_run_says_so_before_it_validates(tiny, monkeypatch, caplog, secon
     with caplog.at_level(logging.INFO, "metasplit"), pytest.raises(Validating):
         metasplit.train(**tiny | {"steps": 5000, "compute.workers": 1})  # with 6 validations of 4 episodes, and 8 tests
     assert (said in caplog.text and "recipe=short" in caplog.text) if said else "will take" not in caplog.text
+
+
+def test_a_long_pretraining_says_so_and_learns_the_same(tiny, monkeypatch, caplog, tmp_path):
+    pretrain = {"steps": 0, "pretrain.epochs": 1, "pretrain.batch": 12, "pretrain.optimizer": "muon"}  # 4 steps
+    unannounced = metasplit.train(**tiny | pretrain)
+    monkeypatch.setattr(forecast, "FEWEST_STEPS", 4)
+    monkeypatch.setattr(forecast, "_seconds", lambda work: work() and 300)
+    with caplog.at_level(logging.INFO, "metasplit"):
+        announced = metasplit.train(**tiny | pretrain | {"out": tmp_path / "announced"})
+    assert "pre-training will take about 20 minutes" in caplog.text
+    assert announced.results["test"] == unannounced.results["test"]

@@ -7,6 +7,7 @@ from torch import nn
 import metasplit
 from metasplit import MetasplitError
 from metasplit.benchmark.contenders import generic_weights
+from metasplit.training.optimizer import OuterState
 from tests.helpers import FREE, relative_error, workload_of
 from tests.models.modules import Apply
 
@@ -40,6 +41,19 @@ def test_the_gradient_is_near_that_of_float32_and_the_weights_stay_in_float32(ti
     types.clear()
     found = reduced.step.gradient(w0, 0)[0]
     assert torch.bfloat16 in types and found.dtype == torch.float32 and 1e-5 < relative_error(found, expected) < 0.05
+
+
+@pytest.mark.parametrize(("model", "narrowed"), [(OWN, True), ({}, False)], ids=["own", "conv4"])
+def test_pretrainings_muon_takes_bfloat16_under_autocast_alone(tiny, model, narrowed):
+    """At full rank it is near float32. Directions that a gradient lacks would be filled with rounding."""
+    moved = []
+    for precision in ("float32", "bfloat16"):
+        workload = workload_of(tiny | FREE | model | {"precision": precision, "pretrain.optimizer": "muon"})
+        step = workload.pretraining_step()
+        gradient = torch.randn(step.layout.size, generator=torch.Generator().manual_seed(0))
+        moved.append(step._optimizer(OuterState.start(torch.zeros_like(gradient)), gradient, 1.0)[0].w0)
+    error = relative_error(*moved)
+    assert 1e-4 < error < 0.05 if narrowed else error == 0
 
 
 def test_a_run_is_scored_again_in_its_own_precision(tiny):

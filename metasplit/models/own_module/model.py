@@ -53,6 +53,7 @@ class ModuleModel(Model):
     ) -> None:
         """`outputs` are those of a regression. A module that is `trained` is not asked whether it can be."""
         module, self._originals, self.brings_weights = instance
+        self.autocasts = form.is_reduced
         self._form, self._outputs, self._standardise = form, outputs, Standardise(settings, form)
         if settings.head and isinstance(module, nn.DataParallel):
             raise MetasplitError(

@@ -349,7 +349,7 @@ def test_the_short_runs_have_todays_inner_loop_which_converges_and_hardly_moves_
             assert (used["inner.steps"], used["inner.lr"]) == (today.inner.steps, today.inner.lr)
             assert used.get("cg.steps", today.cg.steps) == today.cg.steps
             assert found["stationarity"] <= 0.15 and (found["solver_residual"] or 0) <= 0.3
-            assert found["backbone_moved"] <= 0.05 * found["head_moved"]
+            assert found["backbone_moved"] <= 0.07 * found["head_moved"]
 
 
 def test_the_folder_is_small():

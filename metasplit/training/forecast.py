@@ -44,7 +44,7 @@ def announce_pretraining(step: Step, state: OuterState, done: int) -> None:
     if state.w0.is_cpu and left >= FEWEST_STEPS:
         seconds = left * _seconds(lambda: step(state, done, False))
         if seconds > LONG:
-            _announce("pre-training", seconds, " pretrain.most_images sets its length.")
+            _announce("pre-training", seconds, " pretrain.most_images limits its length.")
 
 
 def _announce(subject: str, seconds: float, advice: str) -> None:

@@ -57,8 +57,15 @@ def test_results_hold_the_promised_fields_and_follow_from_the_episodes(tiny):
     assert results["diagnostics"]["distance_from_first_order"] > 0
 
 
-def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny):
-    run = metasplit.train(**tiny | LONGER | {"eval.every": 1, "outer.lr": 0.3, "outer.schedule": "constant"})
+def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tiny, monkeypatch):
+    take = MetaStep.__call__
+
+    def forgetting_at_the_end(self, state, step, diagnose):
+        state, figures = take(self, state, step, diagnose)
+        return state._replace(w0=state.w0 * (step < 8)), figures
+
+    monkeypatch.setattr(MetaStep, "__call__", forgetting_at_the_end)
+    run = metasplit.train(**tiny | LONGER | {"eval.every": 1})
     best = max(run.results["val_history"], key=lambda entry: (entry["accuracy"], -entry["loss"]))
     assert run.results["best_step"] == best["step"] < 9
     assert not torch.equal(weights_of(run, "best.pt"), weights_of(run))

@@ -1,13 +1,13 @@
 """Peak memory and GPU kernels of one call."""
 
-import ctypes
-import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from metasplit.runtime.allocator import give_back_freed_memory
 
 
 class GpuKernel(NamedTuple):
@@ -35,8 +35,7 @@ def peak_mib(function: Callable[[], object], device: torch.device) -> float | No
         function()
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     try:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        give_back_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     except OSError:
         function()

@@ -28,6 +28,11 @@ def all_memory_kept(device: torch.device) -> Iterator[None]:
         yield
     finally:
         _set(USUAL | {M_MMAP_MAX: 65536})  # glibc's default
+        give_back_freed_memory()
+
+
+def give_back_freed_memory() -> None:
+    if _is_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 

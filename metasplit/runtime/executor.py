@@ -1,8 +1,9 @@
 """Runs a function over tasks: one task to each CPU core, or many at once on a GPU."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from metasplit.runtime.signals import interruptible
 
 GPU_CHUNK = 32
 Draw = Callable[[Sequence[int]], Batch]
+Part = TypeVar("Part")
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,10 @@ class Executor:
     def update(self, function: Function, *inputs: Tensor) -> Outputs:
         """Runs an outer update. A GPU replays it as a graph, so it must read no value back."""
         return self._updates.run(function, *inputs) if self._updates else function(*inputs)
+
+    def each(self, function: Callable[[Part], None], parts: Iterable[Part]) -> None:
+        """Shares the independent parts of an update among the cores."""
+        list((self.pool.map if self.workers > 1 else map)(function, parts))
 
     @property
     def tasks_at_once(self) -> int:

@@ -92,7 +92,7 @@ class OuterOptimizer:
         return state._asdict() | {"norm": norm}
 
 
-def muon(layout: Layout, head: Collection[str], reduced: bool = False) -> Precondition:
+def muon(executor: Executor, layout: Layout, head: Collection[str], reduced: bool = False) -> Precondition:
     """The matrices between the first and the head follow their Nesterov momentum, with its singular values near 1.
 
     A `reduced` iteration runs in bfloat16, as Jordan et al.'s does.
@@ -101,17 +101,23 @@ def muon(layout: Layout, head: Collection[str], reduced: bool = False) -> Precon
     for name in [name for name, shape in layout.shapes.items() if len(shape) > 1][1:]:
         if name not in head:
             alike.setdefault(layout.shapes[name], []).append(name)
+    # Like tasks: a GPU stacks those of one shape, and a core takes one at a time. The largest start first.
+    groups = list(alike.values()) if executor.chunk > 1 else [[name] for group in alike.values() for name in group]
+    groups.sort(key=lambda group: -layout.shapes[group[0]].numel())
 
     def named(vector: Tensor) -> Weights:
         return layout.unflatten(vector[: layout.size])  # a method's state may follow
 
     def precondition(direction: Tensor, momentum: Tensor, shrinking: Tensor | None) -> None:
         directions, momenta, decays = named(direction), named(momentum), {} if shrinking is None else named(shrinking)
-        for group in alike.values():
+
+        def follow(group: list[str]) -> None:
             matrices = torch.stack([momenta[name].flatten(1) for name in group])
             steps = _orthogonalised(matrices.bfloat16() if reduced else matrices)
             for name, step in zip(group, steps, strict=True):
                 directions[name].copy_(step.reshape(layout.shapes[name])).add_(decays.get(name, 0)).mul_(MUON_RATE)
+
+        executor.each(follow, groups)
 
     return precondition
 

@@ -153,7 +153,8 @@ class PretrainingStep:
             {name: torch.full(shape, float(name in matrices)) for name, shape in self.layout.shapes.items()}
         )
         # In float32, Muon's iteration costs ResNet-12 more than a batch's convolutions do under autocast.
-        precondition = muon(self.layout, model.head, model.autocasts) if settings.optimizer == "muon" else None
+        is_muon = settings.optimizer == "muon"
+        precondition = muon(executor, self.layout, model.head, model.autocasts) if is_muon else None
         self._optimizer = OuterOptimizer(executor, ADAM, decay, precondition)
 
     def __call__(self, state: OuterState, step: int, diagnose: bool = False) -> tuple[OuterState, Figures]:

@@ -80,7 +80,7 @@ class MetaStep:
         self._sampling, self._outer, self.steps = sampling, outer, steps
         self._model, self._processes = meta_model.model, Processes(meta_model.device)
         decay = outer.weight_decay * self._meta_model.learned_weights() if outer.weight_decay else None
-        precondition = muon(self._meta_model.layout, self._model.head) if outer.optimizer == "muon" else None
+        precondition = muon(executor, meta_model.layout, self._model.head) if outer.optimizer == "muon" else None
         self._optimizer = OuterOptimizer(executor, outer, decay, precondition)
         # Made once, since the executor keeps a graph for each function.
         self._functions = {

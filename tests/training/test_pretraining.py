@@ -64,6 +64,19 @@ def test_muon_steps_along_the_gradients_singular_vectors_and_leaves_the_rest_to_
             assert relative_error(moved[name], -part.sign()) < 1e-4
 
 
+def test_muon_moves_alike_whether_its_matrices_are_stacked_or_shared_among_cores(tiny):
+    def moved(chunk, workers):
+        chosen = {"model": "resnet12", "model.args.widths": [2, 3, 4, 5], "precision": "float64"}
+        step, _ = step_of(tiny | PRETRAIN | TUNED | chosen | {"compute": {"chunk": chunk, "workers": workers}})
+        generator = torch.Generator().manual_seed(0)
+        start, gradient = torch.randn(2, step.layout.size, generator=generator, dtype=torch.float64)
+        return step._optimizer(OuterState.start(start), gradient, 1.0)[0].w0 - start
+
+    alone = moved(1, 1)
+    assert torch.equal(moved(1, 3), alone)
+    assert relative_error(moved(2, 1), alone) < 1e-9
+
+
 @pytest.mark.parametrize("rotations", [False, True])
 def test_an_epoch_shows_each_training_image_once_with_its_class(tiny, pictures, rotations):
     episodes = workload_of(tiny | {"data.rotations": rotations}).episodes

@@ -27,6 +27,7 @@ DATA = {MINI: "miniImageNet", TIERED: "tieredImageNet", "cifar-fs": "CIFAR-FS", 
 WHOLE, IMPLICIT, SPLIT = METHODS = "train-train", "train-train-implicit", "train-val"
 MODES = {"transductive": TRANSDUCTIVE, "inductive": "test"}
 PREPRINT = {"protonet": {1: "55.5", 5: "72.0"}, "r2d2": {1: "60.0", 5: "76.1"}}  # Bertinetto et al. 2018, on CIFAR-FS
+RFS = {1: "73.9", 5: "86.9"}  # Tian et al. 2020, distilled, on CIFAR-FS
 FROZEN = {
     "cifar-fs": ("CIFAR-FS", "cifar-fs"),
     "grocery": ("Grocery Store", "folder"),
@@ -179,6 +180,17 @@ def fast():
     return table(["data", "task", *MODES, "published", "minutes"], lines)
 
 
+def resnet12():
+    (run,) = runs_in("resnet12")
+    lines, by_shot = [], {record["shot"]: record for record in (run.results, *run.evaluations.values())}
+    for shot, record in sorted(by_shot.items()):
+        tests = [record[key] for key in MODES.values()]
+        assert record["batch_norm"] == "inductive" and {test["episodes"] for test in tests} == {2000}
+        figures = (f"{100 * test['accuracy']:.1f} ± {100 * test['ci95']:.1f}" for test in tests)
+        lines.append([f"{record['way']}-way {shot}-shot", *figures, RFS[shot]])
+    return table(["ResNet-12 on CIFAR-FS", *MODES, "published, inductive"], lines)
+
+
 def baselines():
     lines = [
         [f"`{run.results['method']}`", shot, *figures, PREPRINT[run.results["method"]][shot]]
@@ -240,6 +252,7 @@ TABLES = (
     no_penalty,
     frozen_features,
     fast,
+    resnet12,
     baselines,
 )
 
@@ -297,8 +310,9 @@ def test_new_runs_fill_their_cells_of_the_papers_tables(tmp_path):
 
 
 def is_made_by(run, settings):
+    """A module's behaviour is probed, and does not follow from the settings."""
     today = identity_of(settings, algorithm_of(settings), run.results["data_fingerprint"], None).entries
-    return today == run.results["identity"]
+    return today == {key: value for key, value in run.results["identity"].items() if key != "model.behaviour"}
 
 
 def test_the_runs_are_what_their_commands_give_today():
@@ -314,6 +328,8 @@ def test_the_runs_are_what_their_commands_give_today():
     for run in runs_in("tiered-subset"):
         named = {key: run.results[key] for key in ("data", "method", "seed")}
         assert is_made_by(run, compose(named | {"recipe": "short", "shot": 1, "eval.episodes": 600})), run.path
+    shortened = "pretrain.most_images=192000", "eval.test_queries=1"
+    assert is_made_by(*runs_in("resnet12"), settings_of("data=cifar-fs", "recipe=fast", "model=resnet12", *shortened))
     assert is_made_by(*runs_in("zhou"), settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300"))
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import metasplit
 from metasplit.data.augmentation import crop, draw_crops
 from metasplit.errors import MetasplitError
 from metasplit.models.plain_conv4 import plain_conv4
+from metasplit.training import optimizer
 from metasplit.training.optimizer import MUON_RATE, OuterState
 from metasplit.training.pretraining import PretrainingStep
 from tests.helpers import FREE, relative_error, weights_of, workload_of
@@ -75,6 +77,19 @@ def test_muon_moves_alike_whether_its_matrices_are_stacked_or_shared_among_cores
     alone = moved(1, 1)
     assert torch.equal(moved(1, 3), alone)
     assert relative_error(moved(2, 1), alone) < 1e-9
+
+
+def test_muon_works_on_its_matrices_at_the_same_time(tiny, monkeypatch):
+    all_three, plain = threading.Barrier(3, timeout=60), optimizer._orthogonalised
+
+    def once_all_have_begun(matrices):
+        all_three.wait()
+        return plain(matrices)
+
+    monkeypatch.setattr(optimizer, "_orthogonalised", once_all_have_begun)
+    step, _ = step_of(tiny | PRETRAIN | TUNED | {"compute": {"chunk": 1, "workers": 3}})
+    state, _ = step._optimizer(OuterState.start(torch.zeros(step.layout.size)), torch.ones(step.layout.size), 1.0)
+    assert state.updates == 1 and not all_three.broken
 
 
 @pytest.mark.parametrize("rotations", [False, True])

@@ -140,13 +140,17 @@ def other_conditions():
     return table(["condition", f"`{WHOLE}`", f"`{SPLIT}`", "difference"], lines)
 
 
+def accuracy_of(summary):
+    return f"{100 * summary['accuracy']:.1f} ± {100 * summary['ci95']:.1f}"
+
+
 def both_figures(run):
     """By way and shot, a run's test accuracy in the order of MODES."""
     found = {}
     for record in (run.results, *run.evaluations.values()):
         test = record["test"]
         assert test["episodes"] == 2000
-        figure = f"{100 * test['accuracy']:.1f} ± {100 * test['ci95']:.1f}"
+        figure = accuracy_of(test)
         assert found.setdefault((record["way"], record["shot"]), {}).setdefault(record["batch_norm"], figure) == figure
     return [(task, [figures[mode] for mode in MODES]) for task, figures in sorted(found.items())]
 
@@ -186,8 +190,7 @@ def resnet12():
     for shot, record in sorted(by_shot.items()):
         tests = [record[key] for key in MODES.values()]
         assert record["batch_norm"] == "inductive" and {test["episodes"] for test in tests} == {2000}
-        figures = (f"{100 * test['accuracy']:.1f} ± {100 * test['ci95']:.1f}" for test in tests)
-        lines.append([f"{record['way']}-way {shot}-shot", *figures, RFS[shot]])
+        lines.append([f"{record['way']}-way {shot}-shot", *map(accuracy_of, tests), RFS[shot]])
     return table(["ResNet-12 on CIFAR-FS", *MODES, "published, inductive"], lines)
 
 
@@ -219,7 +222,7 @@ def short_runs():
         if (used["outer.lr"], used["meta_batch"]) == (0.006, 4):
             split = used["method.name"] == SPLIT
             line = figures.setdefault((used["way"], used["shot"], split, used["n1"], used["n2"]), {})
-            line[used["lam"]] = f"{100 * val['accuracy']:.1f} ± {100 * val['ci95']:.1f}"
+            line[used["lam"]] = accuracy_of(val)
     lines = [
         [f"{way}w{shot}s", f"`{SPLIT}`, {n1}/{n2}" if split else f"`{WHOLE}`", *(line.get(x, "not run") for x in lams)]
         for (way, shot, split, n1, n2), line in sorted(figures.items())
@@ -231,7 +234,7 @@ def no_penalty():
     pairs = {}
     for run in runs_in("tuning/no-penalty"):
         key, val = tuple(run.results[name] for name in ("data", "method", "steps")), run.results["val"]
-        figure = f"{100 * val['accuracy']:.1f} ± {100 * val['ci95']:.1f}"
+        figure = accuracy_of(val)
         figure += "" if run.results["best_step"] else ", untrained"
         pairs.setdefault(key, {})[run.identity["model.feature_length"]] = figure
     lines = [
@@ -309,10 +312,10 @@ def test_new_runs_fill_their_cells_of_the_papers_tables(tmp_path):
         assert cells[:3] == ["not", f"{100 * (split - whole):+.2f}", "not"]
 
 
-def is_made_by(run, settings):
-    """A module's behaviour is probed, and does not follow from the settings."""
+def is_made_by(run, settings, probed=()):
+    """The `probed` entries come from running a module, and do not follow from the settings."""
     today = identity_of(settings, algorithm_of(settings), run.results["data_fingerprint"], None).entries
-    return today == {key: value for key, value in run.results["identity"].items() if key != "model.behaviour"}
+    return today | {key: run.results["identity"][key] for key in probed} == run.results["identity"]
 
 
 def test_the_runs_are_what_their_commands_give_today():
@@ -329,7 +332,8 @@ def test_the_runs_are_what_their_commands_give_today():
         named = {key: run.results[key] for key in ("data", "method", "seed")}
         assert is_made_by(run, compose(named | {"recipe": "short", "shot": 1, "eval.episodes": 600})), run.path
     shortened = "pretrain.most_images=192000", "eval.test_queries=1"
-    assert is_made_by(*runs_in("resnet12"), settings_of("data=cifar-fs", "recipe=fast", "model=resnet12", *shortened))
+    settings = settings_of("data=cifar-fs", "recipe=fast", "model=resnet12", *shortened)
+    assert is_made_by(*runs_in("resnet12"), settings, probed=["model.behaviour"])
     assert is_made_by(*runs_in("zhou"), settings_of("experiment=zhou", "eval.every=20000", "eval.val_episodes=300"))
 
 

@@ -129,10 +129,9 @@ def _floor(workload: Workload, work: list[Passes]) -> dict[str, Contender]:
         return {}
     executor, parts = workload.executor, [Convolutions(workload, passes) for passes in work]
     chunks = range(0, workload.settings.meta_batch, executor.chunk)
-    each = executor.pool.map if executor.workers > 1 else map
 
     def convolve(_: int) -> None:
         for part in parts:
             part.run()
 
-    return {FLOOR: Contender(lambda: list(each(convolve, chunks)))}
+    return {FLOOR: Contender(lambda: executor.each(convolve, chunks))}

@@ -53,7 +53,7 @@ class Executor:
         return self._updates.run(function, *inputs) if self._updates else function(*inputs)
 
     def each(self, function: Callable[[Part], None], parts: Iterable[Part]) -> None:
-        """Shares the independent parts of an update among the cores."""
+        """Shares independent parts among the cores, and waits for them all."""
         list((self.pool.map if self.workers > 1 else map)(function, parts))
 
     @property
